@@ -1,0 +1,6 @@
+"""The steps that programs are made of, one module for each family."""
+
+from . import arithmetic, constants, coupling, indexing, layers, layout
+from .registry import KINDS, Kind
+
+__all__ = ["KINDS", "Kind", "arithmetic", "constants", "coupling", "indexing", "layers", "layout"]
