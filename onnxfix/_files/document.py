@@ -1,0 +1,117 @@
+"""A model opened for repair: the graph in memory, the weights in a scratch folder."""
+
+import contextlib
+import functools
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+import onnx
+import onnx_ir as ir
+
+from onnxfix._budget import Budget
+from onnxfix._errors import InputError
+from onnxfix._files import saving, structure
+from onnxfix._files.atomic import check_destination
+from onnxfix._files.intake import Intake, Source
+from onnxfix._files.messages import quote, reason
+from onnxfix._files.standins import StandIns
+from onnxfix._files.store import DeferredTensor, Store
+
+
+class Document:
+    """A private, sorted and validated copy of `source`, which is never changed.
+
+    The methods take `model` or any edited clone of it. Its large tensors can be read
+    until the document closes.
+    """
+
+    model: ir.Model
+    weights_folder: Path
+
+    def __init__(self, source: Source, budget: Budget) -> None:
+        with contextlib.ExitStack() as stack, _as_input_errors():
+            scratch = tempfile.TemporaryDirectory(prefix="onnxfix-", ignore_cleanup_errors=True)
+            self.weights_folder = Path(stack.enter_context(scratch)).resolve()
+            self._store = Store(self.weights_folder)
+            stack.callback(self._store.close)
+            intake = Intake(self._store)
+            proto = intake.read(source, budget)
+            self._origin = intake.origin
+            self._store.seal()
+            self._stand_ins = StandIns(f"{self._store.location}-sparse")
+            self._stand_ins.hide(proto)
+            self.model = ir.serde.deserialize_model(proto)
+            structure.sort(self.model)
+            self._bind_tensors(self.model)
+            self._cleanup = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def stage(self, model: ir.Model) -> bytes:
+        """`model` as bytes whose large tensors refer to a file in `weights_folder`."""
+        return self._serialize(model).SerializeToString()
+
+    def to_proto(self, model: ir.Model) -> onnx.ModelProto:
+        """`model` with all of its weights inside."""
+        proto = self._serialize(model)
+        saving.embed_weights(proto, self._store)
+        return proto
+
+    def to_ir(self, model: ir.Model) -> ir.Model:
+        """A copy of `model` that shares nothing with the document or its source."""
+        proto = ir.serde.serialize_model(model)
+        saving.embed_weights(proto, self._store)
+        copy = ir.serde.deserialize_model(proto)
+        self._bind_tensors(copy)  # the stand-ins for sparse tensors, which need no file
+        return copy
+
+    def save(self, model: ir.Model, path: str | os.PathLike[str]) -> None:
+        """Write `model` and its weights, or leave `path` and its weight file as they were."""
+        check_destination(path)
+        saving.save(self._serialize(model), Path(path), self._store, self._origin)
+
+    def _serialize(self, model: ir.Model) -> onnx.ModelProto:
+        proto = ir.serde.serialize_model(model)
+        self._stand_ins.restore(proto)
+        return proto
+
+    def _bind_tensors(self, model: ir.Model) -> None:
+        for graph in structure.all_graphs(model):
+            for value in graph.initializers.values():
+                if isinstance(value.const_value, ir.ExternalTensor):
+                    value.const_value = self._bind(value.const_value)
+            for node in graph:
+                for name, old in list(node.attributes.items()):
+                    if isinstance(old.value, ir.ExternalTensor):
+                        node.attributes[name] = ir.AttrTensor(
+                            name, self._bind(old.value), doc_string=old.doc_string
+                        )
+
+    def _bind(self, tensor: ir.ExternalTensor) -> DeferredTensor:
+        owner = self._store if tensor.location == self._store.location else self._stand_ins
+        return DeferredTensor(tensor, self.weights_folder, functools.partial(owner.array, tensor))
+
+
+@contextlib.contextmanager
+def _as_input_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"cannot copy the weights to {quote(tempfile.tempdir or 'a scratch folder')}: "
+            f"{reason(error)}; the variable TMPDIR names another folder"
+        ) from error
+    except ir.serde.SerdeError as error:
+        raise InputError(f"the model is not valid ONNX: {reason(error)}") from error
+    except RecursionError:
+        raise InputError("the model is nested more deeply than Python can follow") from None

@@ -1,0 +1,97 @@
+"""Write a staged model and its weights to their final place."""
+
+import itertools
+import os
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from onnxfix._errors import InputError
+from onnxfix._files import spans, splice, walk
+from onnxfix._files.atomic import check_destination, replacing
+from onnxfix._files.intake import Origin
+from onnxfix._files.messages import quote
+from onnxfix._files.reading import format_of
+from onnxfix._files.store import Store
+
+LARGEST_INLINE = onnx.checker.MAXIMUM_PROTOBUF
+
+
+def embed_weights(model: onnx.ModelProto, store: Store) -> None:
+    for tensor, _ in walk.tensors(walk.bodies(model)):
+        if span := store.find(tensor):
+            spans.embed(tensor, span.read())
+
+
+def save(model: onnx.ModelProto, path: Path, store: Store, origin: Origin) -> None:
+    """Write `model`, whose large tensors lie in `store`. It is used up."""
+    in_place = origin.path is not None and _same_entry(path, origin.path)
+    if any(spans.same_file(path, file) for file in origin.weight_files):
+        raise InputError(f"cannot write {quote(path)}: it is a weight file of the input")
+    if in_place:
+        _reuse_weight_files(model, store, origin)
+    if in_place or not origin.weight_files:
+        pieces = splice.with_weights(model.SerializeToString(), store.location, store.find)
+        if splice.total_size(pieces) <= LARGEST_INLINE:
+            if format_of(path) != "protobuf":
+                embed_weights(model, store)
+                pieces = [_encode(model, path)]
+            _write(pieces, path)
+            return
+    _write_with_weight_file(model, path, store, origin)
+
+
+def _same_entry(first: Path, second: Path) -> bool:
+    """Whether both name one entry of one folder; two links to a file do not."""
+    same_name = os.path.normcase(first.name) == os.path.normcase(second.name)
+    return same_name and spans.same_file(first.parent, second.parent)
+
+
+def _reuse_weight_files(model: onnx.ModelProto, store: Store, origin: Origin) -> None:
+    # Other models may share these files, so they are not rewritten with new offsets.
+    for tensor, _ in walk.tensors(walk.bodies(model)):
+        if (span := store.find(tensor)) and span.offset in origin.places:
+            spans.point_at(tensor, *origin.places[span.offset], span.length)
+
+
+def _write(pieces: list[splice.Piece], path: Path) -> None:
+    with replacing(path) as (file,):
+        for piece in pieces:
+            if isinstance(piece, bytes):
+                file.write(piece)
+            else:
+                piece.tofile(file)
+
+
+def _write_with_weight_file(
+    model: onnx.ModelProto, path: Path, store: Store, origin: Origin
+) -> None:
+    large = [
+        tensor
+        for tensor, movable in walk.tensors(walk.bodies(model))
+        if store.find(tensor)
+        or (movable and not spans.is_external(tensor) and spans.is_large(tensor))
+    ]
+    if not large:
+        _write([_encode(model, path)], path)
+        return
+    weights = _weight_path(path, origin)
+    check_destination(weights)
+    with replacing(weights, path) as (weight_file, model_file):
+        writer = spans.WeightWriter(weight_file)
+        for tensor in large:
+            offset = writer.add(store.find(tensor) or ir.serde.TensorProtoTensor(tensor))
+            spans.point_at(tensor, weights.name, offset, spans.byte_size(tensor))
+        model_file.write(_encode(model, path))
+
+
+def _weight_path(path: Path, origin: Origin) -> Path:
+    inputs = [*origin.weight_files, *([origin.path] if origin.path else [])]
+    suffixes = itertools.chain([".data"], (f".{n}.data" for n in itertools.count(1)))
+    candidates = (path.with_name(path.name + suffix) for suffix in suffixes)
+    return next(c for c in candidates if not any(spans.same_file(c, file) for file in inputs))
+
+
+def _encode(model: onnx.ModelProto, path: Path) -> bytes:
+    return onnx.serialization.registry.get(format_of(path)).serialize_proto(model)

@@ -1,0 +1,277 @@
+"""Run and check models in a child process, within the budget."""
+
+import bisect
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any, ClassVar, Literal, Self, cast
+
+from onnxfix._budget import Budget
+from onnxfix._errors import InputError
+from onnxfix._verify import wire
+
+Kind = Literal["load", "run", "crash", "timeout", "memory"]
+
+_START_SECONDS = 120.0
+_LONGEST_WAIT = 1e6  # timers overflow on far larger numbers
+# Empty packages stand in for ours, so that the child runs no `__init__` of onnxfix.
+_BOOTSTRAP = """
+import json, os, sys, types
+folder, sys.path[:] = json.loads(sys.argv[1])
+for name, path in ("onnxfix", os.path.dirname(folder)), ("onnxfix._verify", folder):
+    sys.modules[name] = types.ModuleType(name)
+    sys.modules[name].__path__ = [path]
+from onnxfix._verify.worker import main
+main()
+"""
+_FOLDER = os.path.dirname(os.path.abspath(__file__))
+
+_OUT_OF_MEMORY = re.compile(
+    r"MemoryError|bad_alloc|bad allocation|Failed to allocate memory|Available memory of"
+    r"|Integer overflow|Size overflow|bad_array_new_length"
+)
+_NODE = re.compile(
+    r"node\. Name:'(.*?)' Status Message|Node \((.*?)\) (?:Op|output arg|has input)"
+    r"|node with name '(.*?)'|in node \((.*?)\)|Node:(\S*) Output:|node name: (.*?)\)"
+    r"|In Node, \(\"(.*?)\", "
+)
+_NOISE = [
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : ",
+    # file.cc:12, then a C++ signature or a bare function name
+    r"\S+\.(?:cc|cpp|h|hpp):\d+ (?:[\w:<>,*& ]*?::[^(]*\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
+    r"(?: const)?(?:::<lambda[^>]*>)*(?: \[with .*?\](?= ))?|[\w:]+) ",
+    r"Non-zero status code returned while running \S+ node\. Name:'.*?' Status Message: ",
+    r"Exception during (?:initialization|loading): ",
+    r"^.{0,200}? was false\. (?=\S)",
+    r"Stacktrace:.*",
+]
+
+
+class RunError(Exception):
+    """The runtime did not load or run a model. `node` is the node that it blames, if any."""
+
+    def __init__(self, message: str, kind: Kind = "run", node: str | None = None) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.node = node
+
+
+class _Child:
+    """One worker process and its pipes."""
+
+    def __init__(self) -> None:
+        self.ready = False
+        self._expired = False
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        paths = [path for path in sys.path if isinstance(path, str)]
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps([_FOLDER, paths])],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+        )
+        self._requests = cast(IO[bytes], self._process.stdin)
+        self._replies = cast(IO[bytes], self._process.stdout)
+
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, request: list[Any], seconds: float) -> tuple[Any, str | None]:
+        """The result or the error message. Raises RunError if the child is lost."""
+        packed = wire.pack(request)
+        with self._deadline(seconds):
+            # Start-up hooks such as sitecustomize may have printed first.
+            if not self.ready and wire.GREETING not in self._replies:
+                raise EOFError
+            self.ready = True
+            wire.send(self._requests, packed)
+            result, message = wire.receive(self._replies)
+        return result, message
+
+    @contextlib.contextmanager
+    def _deadline(self, seconds: float) -> Iterator[None]:
+        timer = threading.Timer(seconds, self._expire)
+        timer.daemon = True
+        try:
+            timer.start()
+            yield
+        except (EOFError, OSError):
+            raise self._post_mortem(seconds) from None
+        except BaseException:
+            self.stop()  # a reply is still owed, and would answer the wrong request
+            raise
+        finally:
+            timer.cancel()
+        if self._expired:
+            self.stop()
+
+    def _expire(self) -> None:
+        self._expired = True
+        self._process.kill()
+
+    def _post_mortem(self, seconds: float) -> RunError:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 4096))
+        last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        self.stop()
+        if self._expired:
+            message = f"no answer within {seconds:g} s; raise the limit with --check-seconds"
+            return RunError(message, "timeout")
+        code = self._process.returncode
+        cause = {-number: number.name for number in signal.Signals}.get(code, f"status {code}")
+        if cause == "SIGKILL":
+            return RunError("the system killed ONNX Runtime, most likely for memory", "memory")
+        detail = f": {_trim(last_words)}" if last_words else ""
+        return RunError(f"ONNX Runtime crashed ({cause}){detail}", "crash")
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        for stream in (self._requests, self._replies, self._log):
+            with contextlib.suppress(OSError):
+                stream.close()
+
+
+class Runtime:
+    """ONNX Runtime on the CPU, for staged models whose weights lie in `weights_folder`."""
+
+    _versions: ClassVar[tuple[int, int] | None] = None
+
+    def __init__(
+        self, weights_folder: Path, budget: Budget, custom_ops: Sequence[str] = ()
+    ) -> None:
+        for library in custom_ops:
+            if not os.path.isfile(library):
+                raise InputError(f"the custom-ops library {os.fspath(library)!r} does not exist")
+        self._folder = os.path.abspath(weights_folder)
+        self._libraries = [os.path.abspath(library) for library in custom_ops]
+        self._budget = budget
+        self._seconds = min(budget.check_seconds, _LONGEST_WAIT)
+        self._loaded: tuple[bytes, bool] | None = None
+        self._lock = threading.RLock()
+        self._closed = False
+        self._child = _Child()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._closed = True
+        self._child.stop()
+
+    def run(
+        self, model: bytes, feeds: Sequence[Mapping[str, Any]], *, optimize: bool = False
+    ) -> list[list[Any] | RunError]:
+        """For each feed, the outputs in graph order or its error. Raises if loading fails."""
+        results: list[list[Any] | RunError] = []
+        with self._lock:
+            self._load(model, optimize)
+            for feed in feeds:
+                try:
+                    self._load(model, optimize)  # the feed before may have ended the child
+                    results.append(self._call("run", "run", feed))
+                except RunError as error:
+                    results.append(error)
+        return results
+
+    def check(self, model: bytes) -> str | None:
+        """What onnx's full checker has against `model`, or None."""
+        with self._lock:
+            self._start()
+            try:
+                self._call("load", "check", model)
+            except RunError as error:
+                return str(error).replace("ONNX Runtime", "the checker")
+        return None
+
+    def versions(self) -> tuple[int, int]:
+        """The newest IR version and default-domain opset that the runtime loads."""
+        if Runtime._versions is None:
+            with self._lock:
+                ir, opset = range(7, 71), range(13, 141)
+                irs = bisect.bisect(ir, False, key=lambda v: self._refuses(v, opset[0]))
+                opsets = bisect.bisect(opset, False, key=lambda v: self._refuses(ir[0], v))
+                Runtime._versions = ir[0] + irs - 1, opset[0] + opsets - 1
+        return Runtime._versions
+
+    def _refuses(self, ir_version: int, opset: int) -> bool:
+        import onnx
+
+        header = f'<ir_version: {ir_version}, opset_import: ["": {opset}]>'
+        model = onnx.parser.parse_model(header + " probe (float x) => (float x) {}")
+        try:
+            self._load(model.SerializeToString(), False)
+        except RunError as error:
+            if error.kind != "load":
+                raise
+            return True
+        return False
+
+    def _load(self, model: bytes, optimize: bool) -> None:
+        self._start()
+        if self._loaded != (model, optimize):
+            self._loaded = None
+            self._call("load", "load", model, optimize)
+            self._loaded = (model, optimize)
+
+    def _start(self) -> None:
+        """Wait for a child that is set up, starting one if the last has gone."""
+        if self._closed:
+            raise ValueError("the Runtime is closed")
+        if not self._child.alive():
+            self._child.stop()
+            self._child, self._loaded = _Child(), None
+        if self._child.ready:
+            return
+        memory = int(min(self._budget.check_memory, 2**30) * 2**30)
+        self._child.ask([self._folder, memory, self._seconds, self._libraries], _START_SECONDS)
+        for library in self._libraries:
+            try:
+                self._call("load", "register", library)
+            except RunError as error:
+                self._child.stop()
+                raise InputError(
+                    f"cannot load the custom-ops library {library!r}: {error}"
+                ) from None
+
+    def _call(self, kind: Kind, *request: Any) -> Any:
+        try:
+            result, message = self._child.ask(list(request), self._seconds)
+        except RunError as error:
+            if not _OUT_OF_MEMORY.search(str(error)):
+                raise
+            message = str(error)
+        if message is None:
+            return result
+        # An error inside a subgraph names the outer nodes first.
+        names = [name for groups in _NODE.findall(message) for name in groups if name]
+        node = names[-1] if names else None
+        if _OUT_OF_MEMORY.search(message):
+            raise RunError(
+                f"the model needs more than {self._budget.check_memory:g} GiB of memory; "
+                "raise the limit with --check-memory",
+                "memory",
+                node,
+            )
+        raise RunError(_trim(message), kind, node)
+
+
+def _trim(message: str) -> str:
+    """`message` on one line, without status codes, C++ paths and signatures."""
+    text = " ".join(message.split())[:20_000]
+    for noise in _NOISE:
+        text = re.sub(noise, "", text)
+    return text.strip()[:1000]

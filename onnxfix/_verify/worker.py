@@ -1,0 +1,181 @@
+"""The child process in which ONNX Runtime and the checker may crash, hang or run out of memory.
+
+Each request is `[method, *arguments]`; each reply is `[result, None]` or `[None, message]`.
+"""
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import queue
+import signal
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import onnxruntime as ort
+
+from onnxfix._verify import wire
+
+_FATAL_ONLY = 4
+_MEBIBYTE = 1 << 20
+# Element types that `InferenceSession.run` cannot turn into arrays.
+_NOT_IN_NUMPY = ("(bfloat16)", "(float8")
+
+
+class Worker:
+    def __init__(self, folder: str, memory: int, libraries: list[str]) -> None:
+        self._folder = folder
+        self._libraries = libraries
+        self._session: Any = None
+        ort.set_default_logger_severity(_FATAL_ONLY)
+        ort.disable_telemetry_events()
+        _limit_memory(memory, Path(folder))
+
+    def register(self, library: str) -> None:
+        ort.SessionOptions().register_custom_ops_library(library)
+
+    def load(self, model: bytes, optimize: bool) -> None:
+        self._session = None
+        levels = ort.GraphOptimizationLevel
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.graph_optimization_level = (
+            levels.ORT_ENABLE_ALL if optimize else levels.ORT_DISABLE_ALL
+        )
+        # Buffer reuse trusts annotations, which may be stale in a model that needs repair.
+        options.enable_mem_reuse = optimize
+        options.enable_mem_pattern = False
+        for key, value in {
+            "session.model_external_initializers_file_folder_path": self._folder,
+            "session.disable_prepacking": "1",
+            "session.intra_op.allow_spinning": "0",
+            "session.inter_op.allow_spinning": "0",
+            "session.use_env_allocators": "1",
+            "session.load_model_format": "ONNX",
+        }.items():
+            options.add_session_config_entry(key, value)
+        for library in self._libraries:
+            options.register_custom_ops_library(library)
+        ort.set_seed(0)
+        self._session = ort.InferenceSession(
+            model, options, providers=["CPUExecutionProvider"], enable_fallback=False
+        )
+
+    def run(self, feed: dict[str, Any]) -> list[Any]:
+        options = ort.RunOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        types = [output.type for output in self._session.get_outputs()]
+        if any(kind in type_ for type_ in types for kind in _NOT_IN_NUMPY):
+            values = {name: _to_ort(array) for name, array in feed.items()}
+            return [_from_ort(v) for v in self._session.run_with_ort_values(None, values, options)]
+        feed = {name: _to_ort(v) if _is_extended(v) else v for name, v in feed.items()}
+        return self._session.run(None, feed, options)
+
+    def check(self, model: bytes) -> None:
+        import onnx
+
+        # The checker accepts external tensors only in a model that it reads from a file.
+        with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+            path = Path(scratch, "model.onnx")
+            path.write_bytes(model)
+            onnx.checker.check_model(path, full_check=True, check_external_data_files=False)
+
+
+def _is_extended(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.type.__module__ != "numpy"
+
+
+def _to_ort(array: np.ndarray) -> Any:
+    if not _is_extended(array):
+        return ort.OrtValue.ortvalue_from_numpy(array)
+    import onnx
+
+    element = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, element)
+
+
+def _from_ort(value: Any) -> np.ndarray:
+    if not any(kind in value.data_type() for kind in _NOT_IN_NUMPY):
+        return value.numpy()
+    import onnx
+
+    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(value.element_type())
+    return np.frombuffer(data, dtype).reshape(value.shape())
+
+
+def _limit_memory(limit: int, folder: Path) -> None:
+    """Cap the runtime's tensors everywhere, and on Linux all other allocations too."""
+    cpu = ort.OrtMemoryInfo(
+        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+    )
+    grow_as_needed = 1
+    arena = ort.OrtArenaCfg({"max_mem": limit, "arena_extend_strategy": grow_as_needed})
+    ort.create_and_register_allocator(cpu, arena)
+    if sys.platform == "linux":
+        import resource
+
+        with contextlib.suppress(OSError, ValueError):  # a stricter limit is already in force
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+            # The runtime maps weights as private and writable, so the kernel counts them.
+            weights = sum(file.stat().st_size for file in folder.iterdir())
+            stacks_and_code = (256 + 8 * (os.cpu_count() or 1)) * _MEBIBYTE
+            total = used + 2 * weights + stacks_and_code + limit
+            resource.setrlimit(resource.RLIMIT_DATA, (total, total))
+
+
+def _listen(stream: IO[bytes], requests: queue.SimpleQueue[Any]) -> None:
+    """Read in a thread, so that the parent's end is noticed in the middle of a run."""
+    try:
+        while True:
+            requests.put(wire.receive(stream))
+    except MemoryError:
+        print("MemoryError", file=sys.stderr, flush=True)
+    finally:
+        os._exit(1)
+
+
+def _follow(parent: int) -> None:
+    """A fork of the parent inherits the pipe, and would keep it open."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def main() -> None:
+    # The parent decides what Ctrl-C means, but Windows wakes it only when the pipe closes.
+    signal.signal(signal.SIGINT, signal.SIG_DFL if sys.platform == "win32" else signal.SIG_IGN)
+    sys.stdout.flush()
+    incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # native code may print
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(incoming, requests), daemon=True).start()
+    threading.Thread(target=_follow, args=(os.getppid(),), daemon=True).start()
+    wire.send(outgoing, [b"\n", wire.GREETING])
+    folder, memory, seconds, libraries = requests.get()
+    worker = Worker(folder, memory, libraries)
+    wire.send(outgoing, wire.pack([None, None]))
+    while True:
+        request = requests.get()
+        # Native code that holds the GIL stops both threads above; this timer needs no GIL.
+        faulthandler.dump_traceback_later(seconds + 60, exit=True)
+        wire.send(outgoing, _answer(worker, *request))
+        faulthandler.cancel_dump_traceback_later()
+        del request
+
+
+def _answer(worker: Worker, method: str, *arguments: Any) -> list[Any]:
+    try:
+        return wire.pack([getattr(worker, method)(*arguments), None])
+    except MemoryError:
+        return wire.pack([None, "MemoryError"])
+    except Exception as error:  # the runtime's exceptions share no base class
+        return wire.pack([None, str(error) or type(error).__name__])
