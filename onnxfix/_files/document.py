@@ -46,6 +46,7 @@ class Document:
             self.model = ir.serde.deserialize_model(proto)
             structure.sort(self.model)
             self._bind_tensors(self.model)
+            ir.serde.serialize_model(self.model)  # what cannot be written back fails here
             self._cleanup = stack.pop_all()
 
     def __enter__(self) -> Self:

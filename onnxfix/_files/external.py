@@ -46,7 +46,7 @@ def span_of(tensor: onnx.TensorProto, file: Path) -> Span:
         offset = length = -1
     if offset < 0 or length < 0:
         raise InputError(f"tensor {quote(tensor.name)} has an invalid offset or length")
-    if length < needed:
+    if length != needed:
         raise wrong_size(tensor, length, needed, "bytes")
     if (size := file.stat().st_size) < offset + needed:
         raise InputError(

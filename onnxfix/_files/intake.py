@@ -75,7 +75,9 @@ class Intake:
                 self._store.put(tensor, ir.serde.TensorProtoTensor(tensor))
             return
         location = spans.reference(tensor).get("location", "")
-        if location == self._store.location:
+        if span := self._store.find(tensor):
+            if not large:
+                spans.embed(tensor, span.read())
             return
         if tensor.data_type == onnx.TensorProto.STRING:
             raise InputError(f"tensor {quote(tensor.name)} has strings stored as raw bytes")
@@ -111,12 +113,12 @@ class Intake:
         for attribute in (a for graph in graphs for n in graph for a in n.attributes.values()):
             if attribute.type == ir.AttributeType.TENSOR:
                 tensors.append(attribute.value)
-        for tensor in tensors:
-            if isinstance(tensor, ir.ExternalTensor):
-                location = os.fspath(tensor.location)
-                # ir.load leaves base_dir empty on the tensors in functions.
-                if tensor.base_dir or location not in self._folders:
-                    self._folders[location] = Path(tensor.base_dir).absolute()
+        outside = [tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor)]
+        # ir.load leaves base_dir empty on the tensors in functions.
+        usual = next((tensor.base_dir for tensor in outside if tensor.base_dir), "")
+        self._folders = {
+            os.fspath(t.location): Path(t.base_dir or usual).absolute() for t in outside
+        }
         try:
             clone = source.clone()
         except RuntimeError:  # unsorted or invalid; the checks on the proto tell which
@@ -136,8 +138,8 @@ class Intake:
     def _private(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         """A copy of `tensor`, made one at a time so that the weights are never all doubled."""
         proto = ir.serde.serialize_tensor(tensor)
-        folder = Path(tensor.base_dir).absolute() if isinstance(tensor, ir.ExternalTensor) else None
-        self._settle(proto, True, folder)
+        folder = getattr(tensor, "base_dir", None)
+        self._settle(proto, True, Path(folder).absolute() if folder else None)
         return ir.serde.deserialize_tensor(onnx.TensorProto.FromString(proto.SerializeToString()))
 
 

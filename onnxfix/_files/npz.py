@@ -18,7 +18,7 @@ def read_npz(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
             f"{quote(path)} is not a .npz archive; write it with numpy.savez(file, name=array)"
         )
     try:
-        with np.lib.npyio.NpzFile(os.fspath(path), allow_pickle=False) as archive:
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             arrays = {name: archive[name] for name in archive.files}
     except Exception as error:  # NumPy, zipfile and the decompressors share no base class
         if "allow_pickle" in str(error):

@@ -1,12 +1,12 @@
 """Parse a model file, or say what the file is instead."""
 
-import mmap
 import os
+import re
 import stat
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from onnxfix._errors import InputError
 from onnxfix._files import splice
@@ -69,8 +69,8 @@ def read_model(path: Path, location: str) -> onnx.ModelProto:
 
 
 def _read_binary(path: Path, location: str) -> onnx.ModelProto:
-    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return onnx.ModelProto.FromString(splice.without_weights(data, location))
+    with open(path, "rb") as file:
+        return onnx.ModelProto.FromString(splice.without_weights(file, location))
 
 
 def _read_text(path: Path, form: str) -> onnx.ModelProto:
@@ -90,7 +90,7 @@ def _explain(path: Path, form: str, error: Exception | None) -> str:
         return "an HTML page, not a model; download the raw file instead"
     if error is None:
         return "not an ONNX model: it has no graph"
-    if isinstance(error, RecursionError) or "MaxDepth" in str(error):
+    if isinstance(error, RecursionError) or re.search("MaxDepth|recursion depth", str(error)):
         return "nested more deeply than protobuf can read, whatever --max-depth allows"
     if form != "protobuf":
         return f"not valid {form}, the format that its extension names: {reason(error)}"

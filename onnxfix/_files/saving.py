@@ -94,4 +94,26 @@ def _weight_path(path: Path, origin: Origin) -> Path:
 
 
 def _encode(model: onnx.ModelProto, path: Path) -> bytes:
-    return onnx.serialization.registry.get(format_of(path)).serialize_proto(model)
+    form = format_of(path)
+    data = onnx.serialization.registry.get(form).serialize_proto(model)
+    if form == "onnxtxt" and not _reads_back(data, model):
+        raise InputError(
+            f"cannot write {quote(path)}: ONNX's text syntax cannot hold this model; "
+            "use .onnx or .textproto"
+        )
+    return data
+
+
+def _reads_back(text: bytes, model: onnx.ModelProto) -> bool:
+    """The printer silently skips what the syntax lacks, such as sparse tensors."""
+
+    def values(proto: onnx.ModelProto) -> list[object]:
+        return [
+            spans.reference(t) or list(t.string_data) or onnx.numpy_helper.to_array(t).tobytes()
+            for t, _ in walk.tensors(walk.bodies(proto))
+        ]
+
+    try:
+        return values(onnx.parser.parse_model(text.decode())) == values(model)
+    except (onnx.parser.ParseError, ValueError):
+        return False

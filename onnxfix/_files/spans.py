@@ -81,7 +81,7 @@ def reference(tensor: onnx.TensorProto) -> dict[str, str]:
 
 def point_at(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> None:
     for field in (*_DATA_FIELDS, "external_data"):
-        tensor.ClearField(field)  # type: ignore[arg-type]
+        tensor.ClearField(field)
     tensor.data_location = onnx.TensorProto.EXTERNAL
     for key, value in (("location", location), ("offset", offset), ("length", length)):
         tensor.external_data.add(key=key, value=str(value))

@@ -4,16 +4,15 @@ Protobuf holds a message twice while it parses or serialises it, and cannot stre
 Only the framing is read here: a field is a key, then a number or a length and that many bytes.
 """
 
-import mmap
+import os
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from onnxfix._files.spans import SMALL, Span, point_at
 
-Buffer = bytes | mmap.mmap
 Piece = bytes | Span
 
 # The fields that lead from a model to its dense tensors, by number in onnx.proto.
@@ -26,11 +25,26 @@ _ROUTES = {
 }
 _RAW_DATA = 9
 _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
+_LONGEST_VARINT = 10
 _DEEPEST = 100  # protobuf's own limit
 
 
 class Truncated(DecodeError):
     """A field runs past the end of its message."""
+
+
+class _FileBytes:
+    """A file that can be sliced. With mmap, each header touched makes megabytes resident."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+
+    def __getitem__(self, part: slice) -> bytes:
+        self._file.seek(part.start)
+        return self._file.read(part.stop - part.start)
+
+
+Buffer = bytes | _FileBytes
 
 
 class _Field(NamedTuple):
@@ -41,8 +55,9 @@ class _Field(NamedTuple):
     end: int
 
 
-def without_weights(data: Buffer, location: str) -> bytes:
-    """The model, with each large `raw_data` replaced by a reference to its place in `data`."""
+def without_weights(file: BinaryIO, location: str) -> bytes:
+    """The model, with each large `raw_data` replaced by a reference to its place in `file`."""
+    data, size = _FileBytes(file), file.seek(0, os.SEEK_END)
 
     def lift(start: int, end: int) -> list[Piece]:
         raw = [f for f in _fields(data, start, end) if f.number == _RAW_DATA and f.sized]
@@ -53,7 +68,7 @@ def without_weights(data: Buffer, location: str) -> bytes:
             point_at(tensor, location, raw[0].payload, raw[0].end - raw[0].payload)
         return [tensor.SerializeToString()]
 
-    pieces = _rewrite(data, 0, len(data), "model", lambda start, end: end - start > SMALL, lift)
+    pieces = _rewrite(data, 0, size, "model", lambda start, end: end - start > SMALL, lift)
     return b"".join(piece for piece in pieces if isinstance(piece, bytes))
 
 
@@ -123,15 +138,11 @@ def _fields(data: Buffer, at: int, end: int) -> Iterator[_Field]:
 
 def _varint(data: Buffer, at: int, end: int) -> tuple[int, int]:
     value = 0
-    for shift in range(0, 70, 7):
-        if at >= end:
-            raise Truncated
-        byte = data[at]
-        at += 1
-        value |= (byte & 0x7F) << shift
+    for index, byte in enumerate(data[at : min(at + _LONGEST_VARINT, end)]):
+        value |= (byte & 0x7F) << 7 * index
         if byte < 0x80:
-            return value, at
-    raise DecodeError("not a protobuf number")
+            return value, at + index + 1
+    raise Truncated
 
 
 def _header(number: int, length: int) -> bytes:

@@ -34,6 +34,9 @@ class StandIns:
                 if opset.domain == "ai.onnx":  # onnx-ir renames it on nodes, but not here
                     opset.domain = ""
         for body in walk.bodies(model):
+            for part in (model, body, *body.node):
+                if isinstance(part.doc_string, bytes):  # a stack trace in a legacy encoding
+                    part.doc_string = part.doc_string.decode(errors="replace")
             for value in walk.annotations(body):
                 if not _normalize(value.type):
                     value.metadata_props.add(

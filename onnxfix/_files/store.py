@@ -61,6 +61,7 @@ class Store:
         """Store `data`, point `tensor` at it and return the offset."""
         length = data.length if isinstance(data, Span) else data.nbytes
         offset = self._writer.add(data)
+        self._file.flush()
         point_at(tensor, self.location, offset, length)
         return offset
 

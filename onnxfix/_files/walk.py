@@ -19,7 +19,7 @@ def bodies(model: onnx.ModelProto) -> list[Body]:
     """Every graph and function, nested ones included."""
     found: list[Body] = [model.graph, *model.functions]
     for training in model.training_info:
-        found += [getattr(training, f.name) for f, _ in training.ListFields() if f.number <= 2]
+        found += [training.initialization, training.algorithm]
     for function in model.functions:
         found += [default.g for default in function.attribute_proto if default.HasField("g")]
     for body in found:
@@ -40,14 +40,17 @@ def attributes(body: Body) -> Iterator[tuple[bool, onnx.AttributeProto]]:
 
 def tensors(parts: list[Body]) -> Iterator[tuple[onnx.TensorProto, bool]]:
     """Each tensor, and whether the runtime can take it from a weight file."""
+    # Before opset 11, shape inference reads the indices of a OneHot, and cannot if they are away.
+    one_hot = any(node.op_type == "OneHot" for body in parts for node in body.node)
+    pinned = (onnx.TensorProto.INT32, onnx.TensorProto.INT64) if one_hot else ()
     for body in parts:
-        sparse = []
+        sparse: list[onnx.SparseTensorProto] = []
         if isinstance(body, onnx.GraphProto):
-            yield from ((tensor, True) for tensor in body.initializer)
+            yield from ((tensor, tensor.data_type not in pinned) for tensor in body.initializer)
             sparse.extend(body.sparse_initializer)
         for constant, attribute in attributes(body):
             if attribute.HasField("t"):
-                yield attribute.t, constant
+                yield attribute.t, constant and attribute.t.data_type not in pinned
             elif attribute.HasField("sparse_tensor"):
                 sparse.append(attribute.sparse_tensor)
             elif attribute.type == onnx.AttributeProto.TENSORS:

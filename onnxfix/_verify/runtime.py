@@ -36,11 +36,11 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 _OUT_OF_MEMORY = re.compile(
     r"MemoryError|bad_alloc|bad allocation|Failed to allocate memory|Available memory of"
-    r"|Integer overflow|Size overflow|bad_array_new_length"
+    r"|Integer overflow|[Ss]ize overflow|bad_array_new_length"
 )
 _NODE = re.compile(
     r"node\. Name:'(.*?)' Status Message|Node \((.*?)\) (?:Op|output arg|has input)"
-    r"|node with name '(.*?)'|in node \((.*?)\)|Node:(\S*) Output:|node name: (.*?)\)"
+    r"|node with name '(.*?)'|(?:in|of) node \((.*?)\)|Node:(\S*) Output:|node name: (.*?)\)"
     r"|In Node, \(\"(.*?)\", "
 )
 _NOISE = [
@@ -188,14 +188,14 @@ class Runtime:
         return results
 
     def check(self, model: bytes) -> str | None:
-        """What onnx's full checker has against `model`, or None."""
+        """What onnx's full checker has against `model`, a line per inference error, or None."""
         with self._lock:
             self._start()
             try:
-                self._call("load", "check", model)
+                _, message = self._child.ask(["check", model], self._seconds)
             except RunError as error:
                 return str(error).replace("ONNX Runtime", "the checker")
-        return None
+        return message.strip() if message else None
 
     def versions(self) -> tuple[int, int]:
         """The newest IR version and default-domain opset that the runtime loads."""

@@ -1,0 +1,166 @@
+import errno
+import os
+import shutil
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from onnxfix._budget import Budget
+from onnxfix._errors import InputError
+from onnxfix._files import Document, check_destination, saving, spans, write_text
+
+
+def copy_model(source, target):
+    with Document(source, Budget()) as document:
+        document.model.doc_string = "edited"
+        document.save(document.model, target)
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def disk_full(*arguments):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def test_inline_stays_inline(weighted, tmp_path):
+    onnx.save(weighted, tmp_path / "m.onnx")
+    copy_model(tmp_path / "m.onnx", tmp_path / "m.onnx")
+    weighted.doc_string = "edited"
+    assert list(contents(tmp_path)) == ["m.onnx"]
+    assert onnx.load(tmp_path / "m.onnx") == weighted
+
+
+def test_external_data_goes_beside_the_output(weighted, save_external, has_weights, tmp_path):
+    copy_model(save_external(weighted, tmp_path / "in" / "m.onnx", None), tmp_path / "größe.onnx")
+    shutil.rmtree(tmp_path / "in")
+    assert sorted(contents(tmp_path)) == ["größe.onnx", "größe.onnx.data"]
+    assert has_weights(tmp_path / "größe.onnx")
+    assert has_weights(onnx.load(tmp_path / "größe.onnx"))
+
+
+def test_a_model_too_large_for_one_file(weighted, has_weights, tmp_path, monkeypatch):
+    monkeypatch.setattr(saving, "LARGEST_INLINE", 5000)
+    copy_model(weighted, tmp_path / "m.onnx")
+    assert sorted(contents(tmp_path)) == ["m.onnx", "m.onnx.data"]
+    assert has_weights(tmp_path / "m.onnx")
+
+
+def test_in_place_keeps_the_weight_file_for_copies(weighted, save_external, has_weights, tmp_path):
+    path = save_external(weighted, tmp_path / "m.onnx", "m.onnx.data")
+    before = contents(tmp_path)
+    copy_model(path, path)
+    assert contents(tmp_path) == before | {"m.onnx": path.read_bytes()}
+    assert onnx.load(path).doc_string == "edited"
+    assert has_weights(path)
+
+
+def test_the_inputs_weights_are_never_replaced(weighted, save_external, has_weights, tmp_path):
+    path = save_external(weighted, tmp_path / "backup.onnx", "m.onnx.data")
+    before = contents(tmp_path)
+    copy_model(path, tmp_path / "m.onnx")
+    with pytest.raises(InputError, match="weight file of the input"):
+        copy_model(path, tmp_path / "m.onnx.data")
+    assert contents(tmp_path).items() >= before.items()
+    assert (tmp_path / "m.onnx.1.data").exists()
+    assert has_weights(tmp_path / "m.onnx")
+
+
+@pytest.mark.filterwarnings("ignore:The onnxtxt format is experimental")
+@pytest.mark.parametrize("extension", ["textproto", "json", "onnxtxt"])
+def test_the_format_follows_the_extension(weighted, has_weights, tmp_path, extension):
+    path = tmp_path / f"m.{extension}"
+    copy_model(weighted, path)
+    assert "then_branch" in path.read_text()
+    assert has_weights(onnx.load(path))
+    copy_model(path, tmp_path / "m.onnx")
+    assert has_weights(tmp_path / "m.onnx")
+
+
+def test_onnxtxt_keeps_every_digit(parse, tmp_path):
+    values = np.float32([1 / 3, 1e-30, 16777215])
+    model = parse("g () => (float[3] y) { y = Neg(w) }")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(values, "w"))
+    copy_model(model, tmp_path / "m.onnxtxt")
+    with Document(tmp_path / "m.onnxtxt", Budget()) as document:
+        assert document.model.graph.initializers["w"].const_value.tobytes() == values.tobytes()
+
+
+def test_onnxtxt_is_refused_where_it_would_lose_a_tensor(parse, tmp_path):
+    model = parse("g () => (float[3] y) { y = Neg(w) }")
+    sparse = model.graph.sparse_initializer.add(dims=[3])
+    sparse.values.CopyFrom(onnx.numpy_helper.from_array(np.float32([5]), "w"))
+    sparse.indices.CopyFrom(onnx.numpy_helper.from_array(np.array([1])))
+    with pytest.raises(InputError, match="text syntax cannot hold this model"):
+        copy_model(model, tmp_path / "m.onnxtxt")
+    assert contents(tmp_path) == {}
+
+
+@pytest.fixture(params=["first output", "earlier output"])
+def out(request, tmp_path):
+    (tmp_path / "out").mkdir()
+    if request.param == "earlier output":
+        (tmp_path / "out" / "m.onnx").write_bytes(b"earlier model")
+        (tmp_path / "out" / "m.onnx.data").write_bytes(b"earlier weights")
+    return tmp_path / "out" / "m.onnx"
+
+
+def test_a_full_disk_changes_nothing(weighted, save_external, tmp_path, out, monkeypatch):
+    source, before = save_external(weighted, tmp_path / "in" / "m.onnx"), contents(out.parent)
+    monkeypatch.setattr(os, "fsync", disk_full)
+    with pytest.raises(InputError, match=r"cannot write .*: No space left on device"):
+        copy_model(source, out)
+    assert contents(out.parent) == before
+
+
+@pytest.mark.parametrize("step", [1, 2, 3])
+def test_ctrl_c_leaves_a_matching_pair(
+    weighted, save_external, has_weights, tmp_path, out, monkeypatch, step
+):
+    source, before = save_external(weighted, tmp_path / "in" / "m.onnx"), contents(out.parent)
+    renamed = []
+
+    def replace(old, new, replace=os.replace):
+        replace(old, new)
+        renamed.append(new)
+        if len(renamed) == step or new == out:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "replace", replace)
+    with pytest.raises(KeyboardInterrupt):
+        copy_model(source, out)
+    if out in renamed:
+        assert sorted(contents(out.parent)) == ["m.onnx", "m.onnx.data"]
+        assert has_weights(out)
+    else:
+        assert contents(out.parent) == before
+
+
+def test_a_full_scratch_folder_says_how_to_move_it(weighted, monkeypatch):
+    monkeypatch.setattr(spans.WeightWriter, "add", disk_full)
+    with pytest.raises(InputError, match=r"No space left on device.*TMPDIR"):
+        Document(weighted, Budget())
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("", "is a folder"), ("new/", "is a folder"), ("a/b", "does not exist"), ("n" * 300, "")],
+    ids=["folder", "slash", "no folder", "long name"],
+)
+def test_unusable_destinations(tmp_path, name, cause):
+    with pytest.raises(InputError, match=f"cannot write .*{cause}"):
+        check_destination(f"{tmp_path}/{name}")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX files")
+def test_write_text_keeps_permissions_and_spares_special_files(tmp_path):
+    (tmp_path / "report.json").touch(0o600)
+    write_text(tmp_path / "report.json", "größe\n")
+    assert contents(tmp_path) == {"report.json": "größe\n".encode()}
+    assert (tmp_path / "report.json").stat().st_mode & 0o777 == 0o600
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(InputError, match="not a regular file"):
+        write_text(tmp_path / "pipe", "")
