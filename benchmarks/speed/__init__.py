@@ -1,0 +1,1 @@
+"""Time, memory and latency, each measured against its bar."""

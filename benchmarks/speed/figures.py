@@ -1,0 +1,46 @@
+"""A measured figure beside its bar, and the checked runs that figures come from."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks._process import Command, Run, run
+from benchmarks.zoo import answers
+
+
+class MeasurementError(Exception):
+    """A tool failed or wrote a wrong model, so its figures would mean nothing."""
+
+
+@dataclass(frozen=True)
+class Figure:
+    """`value / reference` should not exceed `bar`. A figure with no bar is for information."""
+
+    what: str
+    value: float
+    reference: float
+    unit: str
+    bar: float | None = None
+
+    @property
+    def ratio(self) -> float:
+        return self.value / self.reference
+
+    @property
+    def missed(self) -> bool:
+        return self.bar is not None and self.ratio > self.bar
+
+
+def succeed(command: Command, *, code: int = 0, watch_memory: bool = False) -> Run:
+    done = run(command, watch_memory=watch_memory)
+    if done.code != code:
+        words = " ".join(map(str, command))
+        raise MeasurementError(f"{words} gave exit status {done.code}: {done.last_line}")
+    return done
+
+
+def require_right(model: Path, inputs: Path, outputs: Path) -> None:
+    done = succeed([sys.executable, "-m", answers.__name__, model, inputs, outputs])
+    outcome, reason = answers.parse(done.stdout)[0]
+    if outcome != "right":
+        raise MeasurementError(f"the repaired model is not right at a new size: {reason}")

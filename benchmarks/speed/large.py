@@ -1,0 +1,64 @@
+"""Repair a model whose weights, above 2 GB, are external data."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from benchmarks._cache import staged
+from benchmarks._process import ONNXFIX, shape_options
+from benchmarks.speed.figures import Figure, require_right, succeed
+from benchmarks.speed.graphs import Chain
+
+LAYERS, TOKENS, WIDTH = 36, 8, 4096
+WEIGHTS = "weights.data"
+
+
+def _folder(cache: Path) -> Path:
+    return cache / "speed" / "large"
+
+
+def prepare(cache: Path) -> None:
+    folder = _folder(cache)
+    if (folder / "model.onnx").exists():
+        return
+    rng = np.random.default_rng(0)
+    x = y = rng.standard_normal((3, TOKENS, WIDTH), np.float32)
+    chain, value = Chain(), "x"
+    with staged(folder / "model.onnx") as path, open(folder / WEIGHTS, "wb") as data:
+        for layer in range(LAYERS):
+            weight = (rng.random((WIDTH, WIDTH), np.float32) - 0.5) / WIDTH**0.5
+            name = f"weight_{layer}"
+            chain.initializers.append(_external(name, data.tell(), weight))
+            weight.tofile(data)
+            product = chain.add("MatMul", chain.reshape(value, TOKENS, WIDTH), name)
+            update = chain.reshape(chain.add("Tanh", product), 1, TOKENS, WIDTH)
+            value = chain.add("Add", value, update)
+            y = y + np.tanh(y @ weight)
+        np.savez(folder / "in.npz", x=x)
+        np.savez(folder / "out.npz", y)
+        onnx.save(chain.model([1, TOKENS, WIDTH]), path)
+
+
+def _external(name: str, offset: int, weight: np.ndarray) -> onnx.TensorProto:
+    tensor = onnx.TensorProto(name=name, dims=weight.shape, data_type=onnx.TensorProto.FLOAT)
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in {"location": WEIGHTS, "offset": offset, "length": weight.nbytes}.items():
+        tensor.external_data.add(key=key, value=str(value))
+    return tensor
+
+
+def measure(cache: Path, scratch: Path) -> Iterator[Figure]:
+    folder, written, moved = _folder(cache), scratch / "written", scratch / "another" / "folder"
+    written.mkdir()
+    options = shape_options({"x": ["batch", TOKENS, WIDTH]})
+    command = [*ONNXFIX, folder / "model.onnx", written / "out.onnx", *options]
+    done = succeed(command, watch_memory=True)
+    moved.parent.mkdir()
+    written.rename(moved)
+    require_right(moved / "out.onnx", folder / "in.npz", folder / "out.npz")
+    weights = (folder / WEIGHTS).stat().st_size / 1e6
+    what = "peak sum of {} over all processes, against the weights"
+    yield Figure(what.format("PSS"), done.peak_pss / 1e6, weights, "MB", 1.5)
+    yield Figure(what.format("RSS"), done.peak_rss / 1e6, weights, "MB")
