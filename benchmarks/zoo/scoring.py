@@ -28,6 +28,7 @@ def score(name: str, case: Case, cache: Path) -> tuple[Result, str]:
         else:
             verdict, detail = "refused" if tool.refused(done, out) else "broken", done.last_line
         evidence = _evidence(out.with_name(REPORT)) if done.code == 0 else {}
+    detail = detail.replace(str(out), out.name)
     marked = case.static.source.data_dependent
     result = Result(name, case.name, case.kind, marked, verdict, done.seconds, detail, evidence)
     return result, f"$ {shlex.join(map(str, command))}\n{done.printed}"

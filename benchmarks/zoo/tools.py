@@ -44,7 +44,8 @@ def _polygraphy(case: Case, cache: Path, out: Path) -> Command:
     script = Path(sysconfig.get_path("scripts"), "polygraphy")
     shapes = [f"{name}:[{','.join(map(repr, dims))}]" for name, dims in case.shapes.items()]
     sanitize = [script, "surgeon", "sanitize", case.static.path(cache), "-o", out]
-    return [*sanitize, "--override-input-shapes", *shapes]
+    # The override clears the inferred shapes, and inferring them takes most of the time.
+    return [*sanitize, "--no-shape-inference", "--override-input-shapes", *shapes]
 
 
 def _left_a_report(run: Run, out: Path) -> bool:
