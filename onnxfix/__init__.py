@@ -1,3 +1,37 @@
 """Repair ONNX models whose exporter baked the example's sizes into the graph."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from onnxfix._errors import InputError, OnnxfixError, RepairError
+
+if TYPE_CHECKING:
+    from onnxfix._api import diagnose, repair, repair_file, repair_with_report
+    from onnxfix._report import Report
+
 __version__ = "0.1.0"
+__all__ = [
+    "InputError",
+    "OnnxfixError",
+    "RepairError",
+    "Report",
+    "diagnose",
+    "repair",
+    "repair_file",
+    "repair_with_report",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # onnx takes a second to import, which `onnxfix --help` should not wait for.
+    if name == "torch":
+        return importlib.import_module("onnxfix.torch")
+    if name in __all__:
+        return getattr(
+            importlib.import_module("onnxfix._report" if name == "Report" else "onnxfix._api"), name
+        )
+    raise AttributeError(f"module 'onnxfix' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

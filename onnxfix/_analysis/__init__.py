@@ -1,0 +1,1 @@
+"""Work out the size of every axis in a graph. Nothing here changes a model."""

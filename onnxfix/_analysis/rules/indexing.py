@@ -1,0 +1,202 @@
+"""Operators that read or write at indices."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxfix._analysis.dims import Dim
+from onnxfix._analysis.rules.creation import repeated
+from onnxfix._analysis.site import Site, UnderivableError, rule
+from onnxfix._analysis.sizes import Kind
+from onnxfix._analysis.trace import Lane, Origin
+
+
+def _indexed(op: Site, dim: Dim, component: int | None = None) -> None:
+    """Input 1 holds positions along `dim` of input 0."""
+    indices = op.tensor(1)
+    op.indexes(1, dim, component)
+    op.across([dim], "cut")
+    if op.repairing and indices.origin is Origin.CONSTANT and not dim.static:
+        op.later(2, lambda: _settle_cover(op, dim, component))
+    if component is not None:
+        return
+    if op.repairing and indices.among is not None and indices.among.traced == dim.traced:
+        op.equal(dim, indices.among)
+    if indices.counts is not None and (not op.repairing or indices.counts.traced == dim.traced):
+        if not dim.static and not indices.counts.size.has(Kind.DATA):
+            op.equal(dim, indices.counts)
+    elif indices.peak is not None:
+        op.at_least(dim.size, indices.peak + 1)
+    elif indices.sizes is not None:
+        for size in op.entries(1):
+            op.at_least(dim.size, size + 1)
+    elif indices.value is not None and indices.value.size and not op.repairing:
+        op.at_least(dim.size, max(int(indices.value.max()) + 1, -int(indices.value.min())))
+
+
+def _settle_cover(op: Site, dim: Dim, component: int | None) -> None:
+    """Evenly spaced indices that run through a whole axis are as many as fit in it."""
+    size, table = op.solver.size(dim.size), op.tensor(1).value
+    if table is None or not table.size or not size.has(Kind.FREE):
+        return
+    table = table if component is None else table[..., component]
+    runs = []
+    for axis, count in enumerate(op.shape(1)[: table.ndim]):
+        steps = np.unique(np.diff(table, axis=axis))
+        if len(steps) == 1 and steps[0]:
+            runs.append((abs(int(steps[0])), count))
+    step, count = max(runs, key=lambda run: run[0], default=(0, None))
+    if count is None or not count.size.has(Kind.OPEN):
+        return
+    if 0 <= table.min() < step and table.max() + step >= size.traced:
+        first = int(table.max()) - (count.traced - 1) * step
+        op.equal(count, dim if (first, step) == (0, 1) else (size - first - 1) // step + 1)
+
+
+@rule("Gather")
+def gather(op: Site) -> None:
+    shape = op.shape(0)
+    axis = op.axis(op.attr("axis", 0), len(shape))
+    _indexed(op, shape[axis])
+    axes = op.along(0, skip=[axis])
+    op.output([*axes[:axis], *op.along(1), *axes[axis + 1 :]])
+
+
+@rule("GatherBlockQuantized", domain="com.microsoft")
+def gather_quantized(op: Site) -> None:
+    shape, table = op.weights(0), op.tensor(0).stored
+    if table is None or op.attr("gather_axis", 0):
+        raise UnderivableError
+    packed = 8 // op.attr("bits", 4) if table.dtype.name == "UINT8" else 1
+    op.indexes(1, shape[0])
+    op.output([*op.along(1), *shape[1:-1], shape[-1].size * packed])
+
+
+def _paired(op: Site, operands: list[int], axis: int) -> list[Lane | Dim]:
+    """The axes of the indices. Off `axis` they may be shorter than the data's, but rarely are."""
+    axes: list[Lane | Dim] = []
+    for a, (data, index) in enumerate(zip(op.shape(0), op.shape(1), strict=True)):
+        shorter = data.traced != index.traced and (op.repairing or index.static)
+        if a != axis and not shorter:
+            axes.append(op.lane(*((operand, a) for operand in operands)))
+            continue
+        if a != axis:
+            op.across([data], "cut")
+            op.at_least(data.size, index.size)
+        for operand in operands[2:]:
+            op.equal(index, op.shape(operand)[a])
+        axes.append(index)
+    return axes
+
+
+@rule("GatherElements")
+def gather_elements(op: Site) -> None:
+    shape = op.shape(0)
+    axis = op.axis(op.attr("axis", 0), len(shape))
+    _indexed(op, shape[axis])
+    axes = _paired(op, [0, 1], axis)
+    axes[axis] = op.lane((1, axis))
+    op.output(axes)
+
+
+@rule("ScatterElements Scatter")
+def scatter_elements(op: Site) -> None:
+    shape = op.shape(0)
+    axis = op.axis(op.attr("axis", 0), len(shape))
+    _indexed(op, shape[axis])
+    axes = _paired(op, [0, 1, 2], axis)
+    op.output(a if isinstance(a, Lane) else dim for a, dim in zip(axes, shape, strict=True))
+
+
+def _depth(op: Site) -> int:
+    last = op.shape(1)[-1]
+    if last.size.has(Kind.FREE, Kind.DATA):
+        raise UnderivableError
+    return op.fix(last).traced
+
+
+@rule("GatherND")
+def gather_nd(op: Site) -> None:
+    shape, shared, depth = op.shape(0), op.attr("batch_dims", 0), _depth(op)
+    for component, dim in enumerate(shape[shared : shared + depth]):
+        _indexed(op, dim, component)
+    lanes = [op.lane((0, a), (1, a)) for a in range(shared)]
+    rest = range(shared, len(op.shape(1)) - 1)
+    lanes += [op.lane((1, a)) for a in rest] if not shared else []
+    picked = [] if not shared else [op.shape(1)[a] for a in rest]
+    op.output([*lanes, *picked, *(op.lane((0, a)) for a in range(shared + depth, len(shape)))])
+
+
+@rule("ScatterND")
+def scatter_nd(op: Site) -> None:
+    shape, depth = op.shape(0), _depth(op)
+    picked = op.shape(1)[:-1]
+    for component, dim in enumerate(shape[:depth]):
+        _indexed(op, dim, component)
+    for index, update in zip(picked, op.shape(2), strict=False):
+        op.equal(index, update)
+    tail = range(depth, len(shape))
+    op.output([*shape[:depth], *(op.lane((0, a), (2, a - depth + len(picked))) for a in tail)])
+
+
+@rule("NonZero")
+def non_zero(op: Site) -> None:
+    op.across(op.shape(0))
+    op.output([max(len(op.shape(0)), 1), op.unknown()])
+
+
+@rule("Unique")
+def unique(op: Site) -> None:
+    shape, axis, count = list(op.shape(0)), op.attr("axis"), op.unknown()
+    op.across(shape)
+    for index in range(4):
+        op.output([op.unknown() if index == 2 else count], index)
+    if axis is not None:
+        shape[axis] = count
+        op.output(shape)
+
+
+@rule("NonMaxSuppression")
+def non_max_suppression(op: Site) -> None:
+    boxes, scores = op.shape(0), op.shape(1)
+    op.across([op.equal(boxes[0], scores[0]), op.equal(boxes[1], scores[2])])
+    op.output([op.unknown(), 3])
+
+
+@rule("Compress")
+def compress(op: Site) -> None:
+    shape = list(op.shape(0))
+    op.across(op.shape(1))
+    if op.attr("axis") is None:
+        op.output([op.unknown()])
+    else:
+        shape[op.attr("axis")] = op.unknown()
+        op.output(shape)
+
+
+@rule("GridSample")
+@rule("GridSample", domain="com.microsoft")
+def grid_sample(op: Site) -> None:
+    op.across(op.shape(0)[2:], "window")
+    op.output([op.lane((0, 0), (1, 0)), op.lane((0, 1)), *op.shape(1)[1:-1]])
+
+
+@rule("AffineGrid")
+def affine_grid(op: Site) -> None:
+    held = op.entries(1)
+    rows = op.lane((0, 0))
+    rows.entry = (1, 0)
+    if not op.repairing:
+        op.equal(rows.dim, held[0])
+    spatial = [repeated(op, size) for size in held[2:]]
+    op.operand(1, held, [rows.dim.size, held[1], *(dim.size for dim in spatial)])
+    op.output([rows, *spatial, len(spatial)])
+
+
+@rule("RoiAlign")
+def roi_align(op: Site) -> None:
+    shape = op.shape(0)
+    op.indexes(2, shape[0])
+    op.across(shape[:1], "cut")
+    height, width = op.attr("output_height", 1), op.attr("output_width", 1)
+    op.output([op.lane((1, 0), (2, 0)), op.lane((0, 1)), height, width])

@@ -1,0 +1,185 @@
+"""Matrix products, recurrences and attention."""
+
+from __future__ import annotations
+
+from onnxfix._analysis.dims import Dim
+from onnxfix._analysis.rules.elementwise import broadcast
+from onnxfix._analysis.site import Site, UnderivableError, rule
+from onnxfix._analysis.sizes import Kind
+from onnxfix._analysis.trace import Lane, Origin
+
+
+def _is_layer(op: Site, operands: list[int]) -> bool:
+    """Whether data is multiplied by weights."""
+    return {op.tensor(index).origin for index in operands} >= {Origin.CONSTANT, Origin.DATA}
+
+
+def _contract(op: Site, left: tuple[int, int], right: tuple[int, int]) -> None:
+    dim = op.equal(*(op.shape(index)[axis] for index, axis in (left, right)))
+    op.across([dim], "dot")
+    if _is_layer(op, [left[0], right[0]]):
+        op.fix(dim)
+
+
+def _free_axis(op: Site, index: int, axis: int, other: int) -> Lane:
+    """The axis of one operand that the product keeps. In a layer's weights it cannot grow."""
+    layer = op.tensor(index).origin is Origin.CONSTANT and _is_layer(op, [index, other])
+    dim = op.shape(index)[axis]
+    if layer and dim.size.has(Kind.OPEN) and len(op.shape(index)) == 2:
+        op.fix(dim)
+    return op.lane((index, axis))
+
+
+@rule("MatMul MatMulInteger QLinearMatMul")
+@rule("FusedMatMul DynamicQuantizeMatMul MatMulIntegerToFloat", domain="com.microsoft")
+def matmul(op: Site) -> None:
+    kind = op.node.op_type
+    right = 3 if kind == "QLinearMatMul" else 1
+    if op.attr("transBatchA", 0) or op.attr("transBatchB", 0):
+        raise UnderivableError
+    if kind == "DynamicQuantizeMatMul":
+        op.trace.noted("shared-scale")[op.node] = None
+    a, b = len(op.shape(0)), len(op.shape(right))
+    rows, inner_a = (-1, -2) if op.attr("transA", 0) and a > 1 else (-2, -1)
+    inner_b, columns = (-1, -2) if op.attr("transB", 0) or b == 1 else (-2, -1)
+    _contract(op, (0, inner_a), (right, inner_b))
+    axes = broadcast(op, [0, right], skip=2)
+    axes += [_free_axis(op, 0, rows, right)] if a > 1 else []
+    axes += [_free_axis(op, right, columns, 0)] if b > 1 else []
+    if b > 1 and len(op.present()) > 2:
+        op.lanes.remove(axes[-1])  # scales and biases may run along the columns
+    op.output(axes)
+
+
+@rule("Gemm")
+@rule("FusedGemm QGemm", domain="com.microsoft")
+def gemm(op: Site) -> None:
+    right, bias = (3, 6) if op.node.op_type == "QGemm" else (1, 2)
+    rows, columns = op.attr("transA", 0), 1 - op.attr("transB", 0)
+    _contract(op, (0, 1 - rows), (right, 1 - columns))
+    axes = [_free_axis(op, 0, rows, right), _free_axis(op, right, columns, 0)]
+    rank = len(op.shape(bias)) if op.has(bias) else 0
+    for k in range(1, rank + 1):
+        op.lanes.remove(axes[-k])
+        axes[-k] = op.lane(*axes[-k].inputs.items(), (bias, rank - k), broadcasts=[bias])
+    op.output(axes)
+
+
+@rule("MatMulNBits MatMulBnb4", domain="com.microsoft")
+def matmul_packed(op: Site) -> None:
+    shape = op.shape(0)
+    op.equal(shape[-1], op.attr("K"))
+    op.output([*op.along(0, skip=[len(shape) - 1])[:-1], op.attr("N")])
+
+
+def einsum_terms(equation: str, ranks: list[int]) -> tuple[list[list[str]], list[str]]:
+    """The labels of each operand and of the result. An ellipsis becomes the labels "1", "2"..."""
+    left, arrow, right = equation.replace(" ", "").replace("...", ".").partition("->")
+    terms = left.split(",")
+    widths = [rank - len(term) + 1 for term, rank in zip(terms, ranks, strict=True)]
+    if not arrow:
+        right = "." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    widest = max((w for w, term in zip(widths, terms, strict=True) if "." in term), default=0)
+
+    def labels(term: str, width: int) -> list[str]:
+        return [x for c in term for x in (map(str, range(width, 0, -1)) if c == "." else c)]
+
+    return list(map(labels, terms, widths)), labels(right, widest)
+
+
+@rule("Einsum")
+def einsum(op: Site) -> None:
+    operands = op.present()
+    terms, result = einsum_terms(op.attr("equation"), [len(op.shape(i)) for i in operands])
+    axes: dict[str, Lane | Dim] = {}
+    for name in dict.fromkeys(name for term in terms for name in term):
+        members = [(i, a) for i, term in enumerate(terms) for a, n in enumerate(term) if n == name]
+        distinct = dict(members)
+        lane = op.lane(*distinct.items(), broadcasts=operands if name.isdigit() else ())
+        if name.isalpha() and any(op.shape(i)[a].size == 1 for i, a in members):
+            op.lanes.pop()
+            lane = op.lane(*distinct.items(), broadcasts=operands)
+        axes[name] = lane
+        if name not in result or len(distinct) < len(members):
+            op.lanes.pop()
+            for index, axis in members:
+                if index in lane.inputs:
+                    op.equal(lane.dim, op.shape(index)[axis])
+            axes[name] = lane.dim
+            op.across([lane.dim], "dot" if len(members) > 1 else "sum")
+            if _is_layer(op, list(distinct)):
+                op.fix(lane.dim)
+    op.output(axes[name] for name in result)
+
+
+@rule("LSTM GRU RNN")
+@rule("DynamicQuantizeLSTM", domain="com.microsoft")
+def recurrence(op: Site) -> None:
+    quantized, first = bool(op.node.domain), op.attr("layout", 0)
+    if quantized:
+        op.trace.noted("shared-scale")[op.node] = None
+    shape, weights = op.shape(0), op.weights(1)
+    op.equal(shape[2], weights[1 if quantized else 2])
+    hidden = op.attr("hidden_size") or op.weights(2)[2]
+    states = [(index, 1 - first) for index in (5, 6) if op.has(index)]
+    for index, _ in states:
+        op.equal(op.shape(index)[2], hidden)
+        op.equal(op.shape(index)[first], weights[0])
+    rows = op.lane((0, 1 - first), *states, *([(4, 0)] if op.has(4) else []))
+    steps, directions = shape[first], weights[0]
+    op.across([steps])
+    if op.has(4):
+        op.trace.noted("lengths")[op.node] = (4, steps)
+    op.output([rows, steps, directions, hidden] if first else [steps, directions, rows, hidden])
+    for index in (1, 2):
+        op.output([rows, directions, hidden] if first else [directions, rows, hidden], index)
+
+
+@rule("Attention")
+def attention(op: Site) -> None:
+    query, keys, items = op.shape(0), op.shape(1), op.shape(2)
+    members = [(index, 0) for index in (0, 1, 2, 4, 5, 6) if op.has(index)]
+    steps = op.equal(keys[-2], items[-2])
+    total = steps.size + (op.shape(4)[2].size if op.has(4) else 0)
+    if op.has(3):
+        mask = op.shape(3)
+        members += [(3, 0)] if len(mask) == 4 else []
+        op.equal(mask[-1], total)
+        if len(mask) > 1 and mask[-2].size != 1:
+            op.equal(mask[-2], query[-2])
+    rows = op.lane(*members, broadcasts=[3])
+    op.across([steps])
+    if len(query) == 4:
+        heads, widths = keys[1].size, [keys[3].size, items[3].size]
+        op.output([rows, query[1], query[2], items[3]])
+    else:
+        heads = op.attr("kv_num_heads")
+        widths = [keys[2].size // heads, items[2].size // heads]
+        op.output([rows, query[1], widths[1] * op.attr("q_num_heads")])
+    for index, width in enumerate(widths, 1):
+        op.output([rows, heads, total, width], index)
+
+
+@rule("RotaryEmbedding")
+def rotary_embedding(op: Site) -> None:
+    shape = op.shape(0)
+    tables = [3] if op.has(3) else [1, 2]
+    for index in tables:
+        op.equal(shape[-2], op.shape(index)[1])
+    if op.has(3):
+        op.indexes(3, op.weights(1)[0])
+    op.output([op.lane((0, 0), *((index, 0) for index in tables)), *shape[1:]])
+
+
+@rule("Attention", domain="com.microsoft")
+def fused_attention(op: Site) -> None:
+    if op.has(4):
+        raise UnderivableError
+    shape, widths = op.shape(0), op.attr("qkv_hidden_sizes")
+    width = widths[2] if widths else op.weights(1)[1].size // 3
+    op.across(shape[1:2])
+    for index in (3, 5):
+        for dim in op.shape(index)[1 + (index == 5) :] if op.has(index) else ():
+            op.equal(dim, shape[1])
+    rows = op.lane(*((index, 0) for index in (0, 3, 5) if op.has(index)))
+    op.output([rows, shape[1], width])

@@ -1,0 +1,154 @@
+"""What the analysis knows about a graph."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfix._analysis.dims import Dim
+from onnxfix._analysis.sizes import Kind, Size
+from onnxfix._analysis.solver import Solver
+from onnxfix._findings import Choices
+
+Shape = tuple[Dim, ...]
+Placement = tuple[int, ...]  # for each axis of an operand, the axis of the result it belongs on
+
+
+class Origin(enum.IntEnum):
+    """What a tensor's values depend on, least first."""
+
+    CONSTANT = 0
+    SHAPES = 1
+    DATA = 2
+
+
+@dataclass
+class Tensor:
+    """One value of the graph."""
+
+    shape: Shape | None = None
+    origin: Origin = Origin.DATA
+    stored: ir.TensorProtocol | None = None  # set for a constant that the file holds as such
+    value: np.ndarray | None = None  # at the traced sizes, where it is small and known
+    sizes: np.ndarray | None = None  # the elements as Size objects, where they vary
+    peak: Size | None = None  # the largest element of a range
+    counts: Dim | None = None  # set for a loop counter: the number of trips
+    element: Shape | None = None  # of a sequence
+    among: Dim | None = None  # set for the positions that ArgMax or TopK found along an axis
+
+
+@dataclass
+class Lane:
+    """An axis along which an operator treats each index alone, so it can carry a batch."""
+
+    dim: Dim
+    inputs: dict[int, int]
+    broadcasts: frozenset[int] = frozenset()  # the inputs that may have size 1 along it
+    entry: tuple[int, int] | None = None  # the (input, element) that spells out its size
+    outputs: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass
+class Operand:
+    """An input that lists sizes: what it holds, and what it should hold."""
+
+    node: ir.Node
+    index: int
+    held: list[Size]
+    wanted: list[Size]
+    means: list[Size]  # `held` with 0, -1 and clamping spelt out
+    attribute: tuple[str, int] | None = None  # its name, and the opset that made it an input
+
+
+@dataclass
+class Indexing:
+    """Input `index` of `node` holds positions along `dim`."""
+
+    node: ir.Node
+    index: int
+    dim: Dim
+    component: int | None = None  # of the last axis, for GatherND and ScatterND
+
+
+@dataclass
+class Across:
+    """`node` combines the elements along `dim`."""
+
+    node: ir.Node
+    dim: Dim
+    how: str  # "sum", "mean", "dot", "position", "window", "cut", "channels", "other"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read a model."""
+
+    inputs: Mapping[str, Shape | None]
+    # None takes every number in the file literally. With choices, each number that could be a
+    # baked size is an unknown, and the trace says what it should be.
+    choices: Choices | None = None
+    batch: Size | None = None
+    realign: Callable[[ir.Node], bool] | None = None
+    observed: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+@dataclass
+class Trace:
+    """The result of following sizes through a model."""
+
+    model: ir.Model
+    reading: Reading
+    solver: Solver = field(default_factory=Solver)
+    nodes: list[ir.Node] = field(default_factory=list)  # bodies come before the node they are in
+    tensors: dict[ir.Value, Tensor] = field(default_factory=dict)
+    lanes: dict[ir.Node, list[Lane]] = field(default_factory=dict)
+    operands: dict[tuple[ir.Node, int], Operand] = field(default_factory=dict)
+    constants: dict[tuple[ir.Node, int], Shape] = field(default_factory=dict)
+    indexings: list[Indexing] = field(default_factory=list)
+    across: list[Across] = field(default_factory=list)
+    misaligned: dict[tuple[ir.Node, int], list[Placement]] = field(default_factory=dict)
+    # What a rule noticed for a planner, by topic: "global-pool", "bare-squeeze", "branch"...
+    notes: dict[str, dict[ir.Node, Any]] = field(default_factory=dict)
+    unruled: list[ir.Node] = field(default_factory=list)
+    defaults: list[tuple[int, Callable[[], None]]] = field(default_factory=list)
+    opens: list[tuple[Dim, ir.Node]] = field(default_factory=list)
+    seen: dict[int, dict[Size, None]] = field(default_factory=dict)
+
+    def shape(self, value: ir.Value | None) -> Shape | None:
+        shape = self.tensors[value].shape if value in self.tensors else None
+        return None if shape is None else tuple(map(self.solver.resolve, shape))
+
+    def sizes(self, value: ir.Value | None) -> tuple[Size, ...] | None:
+        shape = self.shape(value)
+        return None if shape is None else tuple(dim.size for dim in shape)
+
+    def used_shape(self, node: ir.Node, index: int) -> Shape | None:
+        """The shape of an operand, which for a constant may differ from use to use."""
+        if (shape := self.constants.get((node, index))) is not None:
+            return tuple(map(self.solver.resolve, shape))
+        return self.shape(node.inputs[index])
+
+    def operand(self, node: ir.Node, index: int) -> Tensor:
+        value = node.inputs[index]
+        assert value is not None
+        return self.tensors[value]
+
+    def noted(self, topic: str) -> dict[ir.Node, Any]:
+        return self.notes.setdefault(topic, {})
+
+    def see(self, dim: Dim) -> None:
+        """Remember a size that depends on the inputs, as a candidate for baked numbers."""
+        if dim.static or not all(s.kind is Kind.FREE and s.recorded for s in dim.size.symbols):
+            return
+        self.seen.setdefault(dim.traced, {})[dim.size] = None
+        self.solver.remember(dim)
+
+    def candidates(self, traced: int) -> list[Size]:
+        """The sizes in the graph, the batch aside, that were `traced` at export."""
+        batch = self.reading.batch.symbols if self.reading.batch is not None else ()
+        return [s for s in self.seen.get(traced, ()) if not s.atoms.intersection(batch)]

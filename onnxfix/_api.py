@@ -1,0 +1,113 @@
+"""The Python functions."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, Unpack, overload
+
+import onnx
+import onnx_ir as ir
+
+from onnxfix import _pipeline
+from onnxfix._errors import InputError, RepairError
+from onnxfix._files import Document, check_destination
+from onnxfix._options import Keywords, Options
+from onnxfix._report import Report
+
+logger = logging.getLogger("onnxfix")
+Path = str | os.PathLike[str]
+Model = TypeVar("Model")
+
+
+@overload
+def repair(model: Path, **options: Unpack[Keywords]) -> onnx.ModelProto: ...
+@overload
+def repair(model: Model, **options: Unpack[Keywords]) -> Model: ...
+def repair(model: Any, **options: Unpack[Keywords]) -> Any:
+    """Return a repaired copy of `model`.
+
+    Args:
+        model: A `ModelProto`, an `ir.Model` or an `ONNXProgram`, which gives the same type
+            back; or a path, which gives a `ModelProto`.
+        **options: `shapes={"x": ["batch", 3, "16*h", 224]}` or `{"x": {0: "batch"}}` says what
+            the inputs should accept. Without it, every axis that is declared dynamic is made to
+            work, and a static model gets a free batch. docs/reference.md lists the others.
+
+    Raises:
+        RepairError: The repair was refused. Its `report` names the nodes.
+        InputError: The model or an option cannot be used.
+    """
+    return repair_with_report(model, **options)[0]
+
+
+@overload
+def repair_with_report(
+    model: Path, **options: Unpack[Keywords]
+) -> tuple[onnx.ModelProto, Report]: ...
+@overload
+def repair_with_report(model: Model, **options: Unpack[Keywords]) -> tuple[Model, Report]: ...
+def repair_with_report(model: Any, **options: Unpack[Keywords]) -> tuple[Any, Report]:
+    """Like `repair`, and also return what was found, changed and checked."""
+    if _is_program(model):
+        from onnxfix.torch._program import repair_program
+
+        return repair_program(model, options)
+    checked = Options.of(options)
+    with _open(model, checked) as document:
+        fixed, report = _repair(document, checked)
+        return (document.to_ir if isinstance(model, ir.Model) else document.to_proto)(fixed), report
+
+
+def repair_file(source: Path, destination: Path, **options: Unpack[Keywords]) -> Report:
+    """Repair a file of any size. `destination` is written whole or not at all."""
+    return write_repair(source, destination, Options.of(options))
+
+
+def diagnose(model: Any, **options: Unpack[Keywords]) -> Report:
+    """Report every fault of `model`, and change nothing. Faults are no error here."""
+    return check(model.model if _is_program(model) else model, Options.of(options))
+
+
+def _quiet(step: str) -> None:
+    pass
+
+
+def write_repair(
+    source: Path, destination: Path, options: Options, progress: Callable[[str], None] = _quiet
+) -> Report:
+    check_destination(destination)
+    with _open(source, options) as document:
+        fixed, report = _repair(document, options, progress)
+        progress("saving")
+        document.save(fixed, destination)
+    return report
+
+
+def check(model: Any, options: Options, progress: Callable[[str], None] = _quiet) -> Report:
+    with _open(model, options) as document:
+        return _pipeline.run(document, options, True, progress)[1]
+
+
+def _is_program(model: object) -> bool:
+    exporter = sys.modules.get("torch.onnx")
+    return exporter is not None and isinstance(model, exporter.ONNXProgram)
+
+
+def _open(model: Any, options: Options) -> Document:
+    if not isinstance(model, str | os.PathLike | onnx.ModelProto | ir.Model):
+        kinds = "a ModelProto, an ir.Model, an ONNXProgram or a path"
+        raise InputError(f"the model must be {kinds}, not {type(model).__name__}")
+    return Document(model, options.budget)
+
+
+def _repair(
+    document: Document, options: Options, progress: Callable[[str], None] = _quiet
+) -> tuple[ir.Model, Report]:
+    model, report = _pipeline.run(document, options, False, progress)
+    if model is None:
+        raise RepairError(str(report), report)
+    logger.info("%s", report)
+    return model, report

@@ -1,0 +1,234 @@
+"""The command line. Heavy imports wait until the arguments are known to be good."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from onnxfix import __version__, _options
+from onnxfix._budget import Budget
+from onnxfix._errors import InputError, RepairError
+from onnxfix._render import lines, plain
+
+if TYPE_CHECKING:
+    from onnxfix._report import Report
+
+DESCRIPTION = """\
+Repair an ONNX model whose exporter baked the example's sizes into the graph.
+
+With no --shape, every axis that the inputs declare dynamic is made to work,
+and a static model gets a free batch."""
+EPILOG = """\
+examples:
+  onnxfix in.onnx out.onnx
+  onnxfix in.onnx out.onnx --shape pixels:batch,3,height,width
+  onnxfix in.onnx --check
+
+exit status: 0 written (--check: no faults), 1 refused (--check: faults), 2 bad input"""
+LISTS = {
+    "shapes": ("--shape", _options.parse_shape),
+    "ranges": ("--range", _options.parse_range),
+    "traced": ("--traced", _options.parse_traced),
+    "assume": ("--assume", _options.parse_assume),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see onnxfix --help)")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="onnxfix",
+        usage="onnxfix IN OUT [options]\n       onnxfix IN --check [options]",
+        description=DESCRIPTION,
+        epilog=EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "source", metavar="IN", help="the model; it is never changed, unless it is also OUT"
+    )
+    parser.add_argument(
+        "destination", metavar="OUT", nargs="?", help="where to write the repaired model"
+    )
+    parser.add_argument("--version", action="version", version=f"onnxfix {__version__}")
+
+    add: Callable[..., Any] = parser.add_argument_group("what to repair").add_argument
+    add("--check", action="store_true", help="report every fault and write no model")
+    add(
+        "--shape",
+        dest="shapes",
+        action="append",
+        metavar="NAME:D0,D1,...",
+        help="the shape an input should accept; a dim is a number, a name or a multiple such as 16*h",
+    )
+    add(
+        "--range",
+        dest="ranges",
+        action="append",
+        metavar="NAME=LO..HI",
+        help="the sizes that an axis takes",
+    )
+    add(
+        "--traced",
+        action="append",
+        metavar="NAME=N",
+        help="the size at export, if the file does not show it",
+    )
+    add("--batch", metavar="NAME", help="the axis that is the batch, or none")
+    add(
+        "--assume",
+        action="append",
+        metavar="ID=CHOICE",
+        help="settle a question that the report lists",
+    )
+    add("--keep-static", action="store_true", help="do not free the batch of a static model")
+    add(
+        "--loop-batch",
+        action="store_true",
+        help="as a last resort, run the model once for each row",
+    )
+    add("--ir-version", type=int, metavar="N", help="lower the IR version, for an older runtime")
+
+    add = parser.add_argument_group("checks").add_argument
+    add("--inputs", metavar="FILE.npz", help="real inputs, where random ones will not do")
+    add("--expect", metavar="FILE.npz", help="the true outputs for --inputs, at a new size")
+    add("--require", choices=["verified"], help="refuse if an axis would be only inferred")
+    add("--custom-ops", action="append", metavar="LIB", help="load a library of custom operators")
+    add("--no-verify", dest="verify", action="store_false", help="run nothing")
+    add("--rtol", type=float, metavar="X", help="relative tolerance (0.001; 0.03 for float16)")
+    add(
+        "--atol", type=float, metavar="X", help="absolute tolerance (rtol times an output's spread)"
+    )
+
+    add = parser.add_argument_group("limits").add_argument
+    add("--max-nodes", type=int, metavar="N", help=f"nodes in the model ({Budget.max_nodes})")
+    add(
+        "--max-depth",
+        type=int,
+        metavar="N",
+        help=f"nested bodies and functions ({Budget.max_depth})",
+    )
+    add(
+        "--check-seconds",
+        type=float,
+        metavar="S",
+        help=f"time for one run ({Budget.check_seconds:g})",
+    )
+    add(
+        "--check-memory",
+        type=float,
+        metavar="GIB",
+        help=f"memory for one run ({Budget.check_memory:g})",
+    )
+
+    add = parser.add_argument_group("output").add_argument
+    add("--report", metavar="FILE.json", help="also write the report as JSON; - is standard output")
+    add("-q", "--quiet", action="store_true", help="print only refusals and errors")
+    add("-v", "--verbose", action="store_true", help="list every finding")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = _parser().parse_intermixed_args(argv)
+        with _interruptible():
+            return _run(arguments, _read_options(arguments))
+    except InputError as error:
+        _complain(f"error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        _complain("interrupted")
+        return 130
+
+
+def _complain(message: str) -> None:
+    print(f"onnxfix: {plain(message)}", file=sys.stderr)
+
+
+def _read_options(arguments: argparse.Namespace) -> _options.Options:
+    if arguments.check == (arguments.destination is not None):
+        raise InputError("give either OUT, to repair the model, or --check (see onnxfix --help)")
+    keywords = {n: v for n, v in vars(arguments).items() if n in _options.Keywords.__annotations__}
+    for name, (flag, parse) in LISTS.items():
+        keywords[name] = _options.collect(flag, map(parse, keywords[name] or ()))
+    others = (arguments.source, arguments.destination, arguments.inputs, arguments.expect)
+    if arguments.report and os.path.realpath(arguments.report) in (
+        os.path.realpath(p) for p in others if p
+    ):
+        raise InputError(f"--report would overwrite {arguments.report}")
+    return _options.Options.of(keywords)
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """Treat SIGTERM like Ctrl-C, so that scratch files and the child process are cleared away."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _run(arguments: argparse.Namespace, options: _options.Options) -> int:
+    from onnxfix import _api, _files
+
+    if arguments.report not in (None, "-"):
+        _files.check_destination(arguments.report)
+    with _spinner(not arguments.quiet) as progress:
+        try:
+            if arguments.check:
+                report = _api.check(arguments.source, options, progress)
+            else:
+                report = _api.write_repair(
+                    arguments.source, arguments.destination, options, progress
+                )
+        except RepairError as refusal:
+            report = refusal.report
+    failed = report.outcome in ("refused", "faulty")
+    if arguments.report == "-":
+        print(report.to_json())
+    elif arguments.report is not None:
+        _files.write_text(arguments.report, report.to_json() + "\n")
+    if failed or not arguments.quiet:
+        _show(
+            report,
+            arguments.verbose,
+            to_stderr=arguments.report == "-" or report.outcome == "refused",
+        )
+    return int(failed)
+
+
+@contextlib.contextmanager
+def _spinner(wanted: bool) -> Iterator[Callable[[str], None]]:
+    if not (wanted and sys.stderr.isatty()):
+        yield lambda step: None
+        return
+    from rich.console import Console
+
+    with Console(stderr=True).status("opening the model") as status:
+        yield status.update
+
+
+def _show(report: Report, verbose: bool, to_stderr: bool) -> None:
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(stderr=to_stderr, soft_wrap=True)
+    for line in lines(report, verbose):
+        safe = (
+            (text.encode(console.encoding, "backslashreplace").decode(console.encoding), s)
+            for text, s in line
+        )
+        console.print(Text.assemble(*safe))

@@ -1,0 +1,191 @@
+"""The options of a repair, and the parsers for those that are written as text."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypedDict, TypeVar
+
+from onnxfix._budget import Budget
+from onnxfix._errors import InputError
+
+DimSpec = int | str
+ShapeSpec = Sequence[DimSpec] | Mapping[int, DimSpec]
+Arrays = Mapping[str, Any] | str | os.PathLike[str]
+Reference = Callable[[dict[str, Any]], Any]
+T = TypeVar("T")
+
+LARGEST = 2**62
+_NUMBER = r"[0-9]{1,18}"
+_NAME = r"[^\W\d][\w.]*"
+
+
+class Keywords(TypedDict, total=False):
+    """The keyword arguments of `repair`; docs/reference.md explains each."""
+
+    shapes: Mapping[str, ShapeSpec] | None
+    ranges: Mapping[str, tuple[int, int]] | None
+    traced: Mapping[str, int] | None
+    batch: str | None
+    assume: Mapping[str, str] | None
+    require: Literal["verified"] | None
+    keep_static: bool
+    loop_batch: bool
+    inputs: Arrays | None
+    expect: Arrays | None
+    reference: Reference | None
+    verify: bool
+    rtol: float | None
+    atol: float | None
+    custom_ops: Sequence[str | os.PathLike[str]] | None
+    ir_version: int | None
+    max_nodes: int
+    max_depth: int
+    check_seconds: float
+    check_memory: float
+
+
+@dataclass(frozen=True)
+class Multiple:
+    """`factor` times the axis `name`."""
+
+    name: str
+    factor: int = 1
+
+    def __str__(self) -> str:
+        return self.name if self.factor == 1 else f"{self.factor}*{self.name}"
+
+
+@dataclass(frozen=True)
+class Options:
+    """Checked options. What can only be checked against a model is checked in `request`."""
+
+    shapes: Mapping[str, ShapeSpec] = field(default_factory=dict)
+    ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    traced: Mapping[str, int] = field(default_factory=dict)
+    batch: str | None = None
+    assume: Mapping[str, str] = field(default_factory=dict)
+    require: str | None = None
+    keep_static: bool = False
+    loop_batch: bool = False
+    inputs: Arrays | None = None
+    expect: Arrays | None = None
+    reference: Reference | None = None
+    verify: bool = True
+    rtol: float | None = None
+    atol: float | None = None
+    custom_ops: Sequence[str | os.PathLike[str]] = ()
+    ir_version: int | None = None
+    budget: Budget = field(default_factory=Budget)
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> Options:
+        for name in keywords:
+            if name not in Keywords.__annotations__:
+                raise TypeError(unknown("option", name, Keywords.__annotations__))
+        given = {name: value for name, value in keywords.items() if value is not None}
+        limits = {f.name: given.pop(f.name) for f in fields(Budget) if f.name in given}
+        for name, value in limits.items():
+            _check(isinstance(value, numbers.Real) and value > 0, f"{name} must be above 0")
+        if isinstance(given.get("custom_ops"), str | os.PathLike):
+            given["custom_ops"] = [given["custom_ops"]]
+        return cls(**given, budget=Budget(**limits))
+
+    def __post_init__(self) -> None:
+        for name in ("shapes", "ranges", "traced", "assume"):
+            _check(isinstance(getattr(self, name), Mapping), f"{name} must be a dict, by name")
+        for name, bounds in self.ranges.items():
+            pair = isinstance(bounds, Sequence) and len(bounds) == 2 and all(map(is_size, bounds))
+            message = f"the range of {name!r} must be two sizes of 1 or more, the smaller first"
+            _check(pair and bounds[0] <= bounds[1], message)
+        for name, size in self.traced.items():
+            _check(is_size(size), f"the traced size of {name!r} must be 1 or more")
+        for name in ("rtol", "atol"):
+            value = getattr(self, name)
+            fine = value is None or (isinstance(value, numbers.Real) and 0 <= value < math.inf)
+            _check(fine, f"{name} must be a number of 0 or more")
+        _check(self.require in (None, "verified"), "require takes only 'verified'")
+        _check(self.verify or not self.require, "'verified' cannot be required without the checks")
+        _check(self.expect is None or self.inputs is not None, "expect needs the inputs it is for")
+        _check(self.reference is None or callable(self.reference), "reference must be a function")
+        version = self.ir_version
+        _check(version is None or (is_size(version) and version >= 3), "ir_version starts at 3")
+
+
+def _check(condition: bool, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def is_size(value: object) -> bool:
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return whole and 1 <= int(value) < LARGEST  # type: ignore[call-overload]
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    names = list(known)
+    close = difflib.get_close_matches(str(name), names, n=1)
+    guess = f" (did you mean {close[0]!r}?)" if close else ""
+    return f"there is no {kind} {name!r}{guess}; there are: {', '.join(map(repr, names)) or 'none'}"
+
+
+def parse_dim(spec: object) -> int | Multiple:
+    """A number, a name, or a multiple such as `16*h`."""
+    text = spec.strip() if isinstance(spec, str) else ""
+    number = int(text) if re.fullmatch(_NUMBER, text) else spec
+    if is_size(number):
+        return int(number)  # type: ignore[call-overload]
+    forms = (
+        rf"(?:(?P<k>{_NUMBER})\s*\*\s*)?(?P<n>{_NAME})",
+        rf"(?P<n>{_NAME})\s*\*\s*(?P<k>{_NUMBER})",
+    )
+    for form in forms:
+        if (match := re.fullmatch(form, text)) and int(match["k"] or 1):
+            return Multiple(match["n"], int(match["k"] or 1))
+    raise InputError(
+        f"{spec!r} is not a dim: write a size of 1 or more, a name such as batch, "
+        "or a multiple such as 16*h"
+    )
+
+
+def parse_shape(text: str) -> tuple[str, list[DimSpec]]:
+    """`NAME:D0,D1,...`. The name may hold colons."""
+    name, colon, dims = text.rpartition(":")
+    if not (name and colon):
+        raise InputError(f"--shape {text!r}: write NAME:D0,D1,... such as x:batch,3,224,224")
+    parsed = [parse_dim(dim) for dim in dims.split(",")] if dims.strip() else []
+    return name, [dim if isinstance(dim, int) else str(dim) for dim in parsed]
+
+
+def parse_range(text: str) -> tuple[str, tuple[int, int]]:
+    match = re.fullmatch(rf"(.+)=\s*({_NUMBER})\s*\.\.\s*({_NUMBER})\s*", text, re.DOTALL)
+    if not match or not 1 <= int(match[2]) <= int(match[3]):
+        raise InputError(f"--range {text!r}: write NAME=LO..HI with 1 <= LO <= HI, such as h=1..8")
+    return match[1].strip(), (int(match[2]), int(match[3]))
+
+
+def parse_traced(text: str) -> tuple[str, int]:
+    match = re.fullmatch(rf"(.+)=\s*({_NUMBER})\s*", text, re.DOTALL)
+    if not match or not int(match[2]):
+        raise InputError(f"--traced {text!r}: write NAME=N with N of 1 or more, such as seq=128")
+    return match[1].strip(), int(match[2])
+
+
+def parse_assume(text: str) -> tuple[str, str]:
+    name, _, choice = text.rpartition("=")
+    if not (name and choice):
+        raise InputError(f"--assume {text!r}: write ID=CHOICE, as the refusal lists them")
+    return name, choice
+
+
+def collect(flag: str, pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
+    found: dict[str, T] = {}
+    for name, value in pairs:
+        if found.setdefault(name, value) != value:
+            raise InputError(f"{flag} is given twice for {name!r}, with different values")
+    return found

@@ -1,0 +1,1 @@
+"""Change models. What to change is decided in `_plan`."""

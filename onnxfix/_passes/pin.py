@@ -1,0 +1,33 @@
+"""Fold sizes back into constants once the inputs are fixed, as NPU compilers need.
+
+Reshape(x, Concat(Shape(x)[:1], [-1]))  ->  Reshape(x, [8, -1])
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxfix._analysis.trace import Trace
+from onnxfix._passes.emit import Emitter
+from onnxfix._passes.tidy import drop_unused
+
+
+def fold_sizes(trace: Trace) -> ir.Model:
+    model = trace.model.clone()
+    emitter = Emitter(model)
+    derived: set[ir.Value | None] = set()
+    for node in trace.nodes:
+        if node.op_type not in ("Shape", "Size") and not derived.intersection(node.inputs):
+            continue
+        for value in node.outputs:
+            tensor = trace.tensors[value]
+            if tensor.value is not None and tensor.sizes is None:
+                derived.add(value)
+    for old in sorted(filter(None, derived), key=lambda value: value.name or ""):
+        array, value = trace.tensors[old].value, emitter.values[old.name]
+        if array is not None and not all(derived.issuperset(n.outputs) for n in old.consumers()):
+            constant = emitter.initializer(array.copy())
+            for use in list(value.uses()):
+                use.node.replace_input_with(use.idx, constant)
+    drop_unused(model)
+    return model

@@ -1,0 +1,61 @@
+"""The batch axis of a static model, when nobody named one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from onnxfix._analysis import roles
+from onnxfix._findings import Choices
+from onnxfix._options import Multiple
+from onnxfix._pipeline.job import Baseline, Job
+from onnxfix._pipeline.request import FreeAxis, Request, real_inputs
+
+NAME = "batch"
+RECURRENT = ("LSTM", "GRU", "RNN")
+
+
+def candidates(job: Job, baseline: Baseline) -> Iterator[Request]:
+    """Axis 0, or axis 1 where rows along axis 0 mix and those along axis 1 do not."""
+    values = [
+        v for v in real_inputs(baseline.model) if isinstance(v.type, ir.TensorType) and v.shape
+    ]
+    if not values:
+        return
+    lead = max(values, key=lambda value: min(len(value.shape or ()), 2))
+    first = _request(baseline.request, values, lead, 0)
+    mixers = _mixers(job, baseline.model, first)
+    if mixers and len(lead.shape or ()) > 2:
+        second = _request(baseline.request, values, lead, 1)
+        if not _mixers(job, baseline.model, second):
+            yield second
+    # Statistics over a batch leave it a batch. Any other mixing means that it is none.
+    if all(node.op_type.startswith(("Reduce", "BatchNorm")) for node in mixers):
+        yield first
+        vectors = [value for value in values if value is not lead and len(value.shape or ()) == 1]
+        if any(value.name in first.batch_axes for value in vectors):  # they may be settings
+            yield _request(baseline.request, [v for v in values if v not in vectors], lead, 0)
+
+
+def _request(request: Request, values: list[ir.Value], lead: ir.Value, axis: int) -> Request:
+    rows = (request.inputs[lead.name or ""] or ())[axis]
+    assert isinstance(rows, int)
+    inputs = dict(request.inputs)
+    for value in values:
+        terms = list(inputs[value.name or ""] or ())
+        is_state = any(use.node.op_type in RECURRENT and use.idx > 4 for use in value.uses())
+        order = [axis] if value is lead else [1, 0] if is_state else [axis, 1 - axis]
+        if found := [a for a in order if a < len(terms) and terms[a] == rows]:
+            terms[found[0]] = Multiple(NAME)
+            inputs[value.name or ""] = tuple(terms)
+    return replace(request, inputs=inputs, axes={NAME: FreeAxis(False, rows)}, batch=NAME)
+
+
+def _mixers(job: Job, model: ir.Model, request: Request) -> list[ir.Node]:
+    binding = request.bind()
+    if binding.batch is None or binding.batch.traced <= 1:
+        return []
+    trace = job.trace(model, binding, Choices(job.options.assume))
+    return [across.node for across in roles.mixing(trace, binding.batch)]

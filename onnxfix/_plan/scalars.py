@@ -1,0 +1,199 @@
+"""Scalars that hold a traced size.
+
+Div(ReduceSum(x[N,12], 1), 12.0)  ->  Div(ReduceSum(x, 1), Cast(seq))
+
+A match counts only near a sum over that axis, or on positions along it. Elsewhere it is chance.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfix._analysis.roles import CARRIERS, MIXERS
+from onnxfix._analysis.rules.reductions import REDUCTIONS
+from onnxfix._analysis.sizes import Kind, Size, product
+from onnxfix._analysis.trace import Origin, Trace
+from onnxfix._findings import Choices
+from onnxfix._plan.constants import Use
+from onnxfix._plan.expr import Expr, Repair, call, cast, const, scalar
+from onnxfix._plan.indices import caches, strides
+
+REACH = {"sum": 6, "mean": 4, "dot": 4, "position": 12, "flat": 6}  # nodes that a mark travels
+PASSES_THROUGH = CARRIERS | MIXERS | set(REDUCTIONS.split())
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A value scales with `size`, or holds positions up to it."""
+
+    size: Size
+    how: str
+
+
+@dataclass(frozen=True)
+class Form:
+    """`factor * (top / bottom) ** power`, and whether a match is taken without asking."""
+
+    top: Size
+    bottom: Size
+    sure: bool
+    power: float = 1
+    factor: float = 1
+
+    @property
+    def traced(self) -> float:
+        ratio = self.top.traced / self.bottom.traced if self.bottom.traced else 0
+        return float(self.factor * ratio**self.power)
+
+    def inverse(self) -> Form:
+        return Form(self.bottom, self.top, self.sure, self.power, 1 / self.factor)
+
+    def __str__(self) -> str:
+        text = str(self.top) if self.bottom == 1 else f"({self.top})/({self.bottom})"
+        text = text if self.power == 1 else f"sqrt({text})"
+        return text if self.factor == 1 else f"{self.factor:g}*({text})"
+
+    def expr(self, dtype: np.dtype) -> Expr:
+        if self.bottom == 1 and self.power == self.factor == 1:
+            return scalar(self.top, dtype)
+        work = np.promote_types(dtype, np.float32)
+        value = call("Div", scalar(self.top, work), scalar(self.bottom, work))
+        value = value if self.power == 1 else call("Sqrt", value)
+        value = value if self.factor == 1 else call("Mul", value, const(self.factor, work))
+        return cast(value, work, dtype)
+
+
+def plan(trace: Trace, choices: Choices, rebuilt: list[Use]) -> Repair:
+    repair, sources = Repair("scalars"), _sources(trace)
+    ramps: dict[ir.Node, list[Mark]] = {}
+    for use in rebuilt:
+        ramps.setdefault(use.node, []).extend(Mark(size, "position") for size in use.ramps)
+    marks: dict[ir.Value, dict[Mark, int]] = {}
+    for node in trace.nodes:
+        own = {mark: REACH["position"] for mark in ramps.get(node, ())}
+        if node.op_type in PASSES_THROUGH:
+            for value in node.inputs if node.op_type in MIXERS else node.inputs[:1]:
+                for mark, reach in marks.get(value, {}).items() if value is not None else ():
+                    own[mark] = max(own.get(mark, 0), reach - 1)
+        own = {mark: reach for mark, reach in own.items() if reach > 0}
+        fresh = sources.get(node, [])
+        ahead = [
+            m for u in node.outputs[0].uses() for m in sources.get(u.node, ()) if m.how == "sum"
+        ]
+        if own or ahead:
+            _examine(trace, choices, repair, node, [*own, *ahead])
+        sums = [m.size for m in own if m.how == "sum" and m not in fresh]
+        fresh = fresh + [Mark(m.size * s, "sum") for m in fresh if m.how == "sum" for s in sums]
+        if own or fresh:
+            for value in node.outputs[node.op_type == "TopK" :]:
+                marks[value] = own | {mark: REACH[mark.how] for mark in fresh}
+    _folded_positions(trace, choices)
+    return repair
+
+
+def _sources(trace: Trace) -> dict[ir.Node, list[Mark]]:
+    found: dict[ir.Node, list[Mark]] = {}
+    for across in trace.across:
+        dim, node = trace.solver.structured(across.dim), across.node
+        if across.how not in REACH or not dim.size.has(Kind.FREE):
+            continue
+        marks = found.setdefault(node, [])
+        marks += [Mark(size, "flat") for size in strides(dim) if across.how == "position"]
+        marks.append(Mark(dim.size, across.how))
+        before, after = trace.sizes(node.inputs[0]), trace.sizes(node.outputs[0])
+        if node.op_type.startswith("Reduce") and before is not None and after is not None:
+            count = product(before).divide(product(after))
+            marks[:0] = [] if count is None else [Mark(count, across.how)]
+        elif across.how == "dot" and after is not None and len(after) > 1:
+            marks.append(Mark(dim.size * after[-1], "dot"))  # a Gram matrix, over C*H*W
+    for node in trace.nodes:
+        length = trace.sizes(node.outputs[0]) if node.op_type == "Range" else None
+        if length and length[0].has(Kind.FREE):
+            found[node] = [Mark(length[0], "position")]
+    return {
+        node: [m for m in dict.fromkeys(marks) if all(s.recorded for s in m.size.symbols)]
+        for node, marks in found.items()
+    }
+
+
+def _factors(trace: Trace, mark: Mark) -> Iterator[Form]:
+    """What a marked value may be multiplied by, the likeliest first."""
+    one, size, count = Size.of(1), mark.size, mark.size.traced
+    if mark.how in ("sum", "flat") or (mark.how == "dot" and count > 2):
+        yield Form(one, size, sure=mark.how != "dot" or count > 4)
+    if mark.how == "mean" and count > 2:
+        yield Form(size, size - 1, sure=count > 3)
+        yield Form(size, one, sure=False)
+    if mark.how in ("sum", "mean", "dot") and count > 3:
+        yield Form(one, size - 1, sure=mark.how == "sum")
+    if mark.how in ("sum", "dot") and count > 2:
+        yield Form(one, size, sure=False, power=0.5)
+    if mark.how == "position":
+        for extent in _extents(trace, mark):
+            forms = (Form(one, extent, False, factor=factor) for factor in (1, 2))
+            yield from (form for form in forms if 0 < form.traced < 0.5)
+
+
+def _extents(trace: Trace, mark: Mark) -> list[Size]:
+    """The sizes that positions are measured against: their own axis, and the input's."""
+    inputs = [Size.of(symbol) for symbol in mark.size.symbols]
+    return [size - less for size in dict.fromkeys([mark.size, *inputs]) for less in (0, 1)]
+
+
+def _examine(
+    trace: Trace, choices: Choices, repair: Repair, node: ir.Node, marks: list[Mark]
+) -> None:
+    kind = node.op_type
+    for index, value in enumerate(node.inputs):
+        tensor = trace.tensors[value] if value is not None else None
+        array = tensor.value if tensor and tensor.origin is Origin.CONSTANT else None
+        if array is None or not array.size or (array != array.flat[0]).any():
+            continue
+        forms = [form for mark in marks for form in _factors(trace, mark)]
+        if kind in ("Div", "Mod") and index == 1:
+            forms = [form.inverse() for form in forms]
+        elif kind in ("Add", "Sub", "Min", "Clip"):
+            extents = (e for m in marks if m.how == "position" for e in _extents(trace, m))
+            forms = [Form(extent, Size.of(1), False) for extent in extents if extent.traced > 3]
+        elif kind != "Mul":
+            return
+        slack = 2e-3 if array.dtype == np.float16 else 1e-6
+        number = float(array.flat[0])
+        matches = {str(f): f for f in forms if math.isclose(f.traced, number, rel_tol=slack)}
+        if not matches or number == 1:
+            continue
+        sure = [name for name, form in matches.items() if form.sure]
+        message = f"the scalar {number:g} equals {' and '.join(matches)} at the traced size"
+        default = sure[0] if len(sure) == 1 else None
+        choice = choices.ask("size-in-scalar", node, message, [*matches, "fixed"], default=default)
+        if choice != "fixed":
+            expr = matches[choice].expr(array.dtype)
+            widened = call("Unsqueeze", expr, axes=list(range(array.ndim))) if array.ndim else expr
+            repair.edit(node).operands[index] = widened
+            repair.found("size-in-scalar", node, "a scalar holds the traced size", number, choice)
+
+
+def _folded_positions(trace: Trace, choices: Choices) -> None:
+    """With a cache, the new tokens' position embedding may be folded in at the traced length."""
+    for past, new in caches(trace):
+        for node in trace.nodes:
+            if node.op_type not in ("Add", "Mul") or new.number is None:
+                continue
+            for table, other in (node.inputs, node.inputs[::-1]):
+                assert table is not None and other is not None
+                stored, source = trace.tensors[table].stored, other.producer()
+                if stored is None or not stored.dtype.is_floating_point():
+                    continue
+                first = float(np.asarray(stored.numpy()).flat[0]) if stored.size else 0.0
+                rotary = any(abs(first - f(past.traced)) < 1e-3 for f in (math.cos, math.sin))
+                learned = (
+                    node.op_type == "Add" and source is not None and source.op_type == "Gather"
+                )
+                if len(stored.shape) > 1 and (rotary or learned):
+                    message = f"a constant may encode the position, which was {past}={past.traced}"
+                    choices.ask("folded-position", node, message, ["unrelated"])

@@ -1,0 +1,100 @@
+"""A report as lines of text, each piece with the name of a terminal style."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+
+from onnxfix._findings import Finding, listed
+from onnxfix._report import Axis, Report
+
+Line = list[tuple[str, str]]
+STYLES = {
+    "refused": "bold red",
+    "found": "bold red",
+    "fixed": "green",
+    "assumed": "yellow",
+    "note": "dim",
+    "verified": "bold green",
+    "inferred": "bold yellow",
+    "unchecked": "bold red",
+}
+EVIDENCE = {
+    "inferred": "runs at {tried} with the predicted shapes; no independent answer covers it",
+    "verified": "at {tried}, against {against}",
+    "unchecked": "nothing was run",
+}
+LONGEST = 300
+
+
+def plain(text: str) -> str:
+    """Text from a file, with nothing in it that a terminal would act on."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def lines(report: Report, verbose: bool = False) -> Iterator[Line]:
+    for line in _lines(report, verbose):
+        yield [(plain(text), style) for text, style in line]
+
+
+def _lines(report: Report, verbose: bool) -> Iterator[Line]:
+    yield [(_headline(report), "bold")]
+    for status in ("refused", "found", "fixed", "assumed", "note"):
+        groups: dict[object, list[Finding]] = {}
+        for finding in (f for f in report.findings if f.status == status):
+            groups.setdefault(finding if verbose else finding.code, []).append(finding)
+        for group in groups.values():
+            yield from _finding(group, verbose)
+    for axis in report.axes:
+        yield _axis(axis)
+    if report.outcome == "repaired" or verbose:
+        for title, values in (("inputs", report.inputs), ("outputs", report.outputs)):
+            shown = [
+                name + ("" if dims is None else listed("?" if d is None else d for d in dims))
+                for name, dims in values.items()
+            ]
+            yield [(f"  {title:9} ", "dim"), (_short(", ".join(shown), verbose), "")]
+    if report.suggestion:
+        yield [("  This succeeds: ", "bold"), (shlex.join(report.suggestion), "")]
+
+
+def _headline(report: Report) -> str:
+    count = len(report.faults)
+    faults = f"{count} fault{'s' * (count != 1)}"
+    return {
+        "repaired": f"Repaired {faults}." if count else "Changed the shapes; no node was at fault.",
+        "unchanged": "No faults found.",
+        "refused": "Refused: no model was written.",
+        "faulty": f"Found {faults}.",
+    }[report.outcome]
+
+
+def _short(text: str, verbose: bool) -> str:
+    return text if verbose or len(text) <= LONGEST else text[:LONGEST] + "..."
+
+
+def _finding(group: list[Finding], verbose: bool) -> Iterator[Line]:
+    first = group[0]
+    text = first.message
+    if first.after is not None:
+        before = "" if first.before is None else f"{first.before} -> "
+        text += f"; taken as {first.after}" if first.choices else f": {before}{first.after}"
+    where = "" if first.node is None else f" at {first.node}"
+    more = f" (and {len(group) - 1} more; -v lists them)" if len(group) > 1 else ""
+    yield [
+        (f"  {first.status:9} ", STYLES[first.status]),
+        (f"{first.code}{_short(where, verbose)}: {_short(text, verbose)}", ""),
+        (more, "dim"),
+    ]
+    if first.advice and (verbose or first.status != "assumed"):
+        yield [(f"  {'':9} {first.advice}", "cyan")]
+
+
+def _axis(axis: Axis) -> Line:
+    name = axis.name + (" (the batch)" if axis.batch and axis.name != "batch" else "")
+    tried, against = ", ".join(map(str, axis.tried)), " and ".join(axis.checked_against)
+    evidence = EVIDENCE[axis.evidence].format(tried=tried, against=against)
+    return [
+        (f"  {axis.evidence:9} ", STYLES[axis.evidence]),
+        (f"{name}: {axis.limits}; {evidence}", ""),
+    ]

@@ -1,0 +1,77 @@
+"""Find the first node at which two models part ways, by comparing their inner tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfix._analysis.trace import Origin, Trace
+from onnxfix._verify.compare import Tolerance
+from onnxfix._verify.lab import Feed, Lab
+from onnxfix._verify.runtime import RunError
+
+CHUNK = 1 << 24  # elements fetched from the runtime at a time
+
+
+def first_divergence(
+    lab: Lab,
+    trace: Trace,
+    model: ir.Model,
+    feed: Feed,
+    feeds: Sequence[Feed],
+    group: int = 1,
+    tolerance: Tolerance | None = None,
+    sparse: bool = False,
+) -> ir.Node | None:
+    """Compare `model` on `feed` with the model of `trace` on `feeds`, which split it into rows.
+
+    The batch may lie anywhere in an inner tensor, so values are compared in sorted order. With
+    `sparse`, only as many tensors are looked at as one run can return.
+    """
+    present = {value.name for node in model.graph for value in node.outputs}
+    values = [
+        value
+        for node in trace.model.graph
+        for value in node.outputs[:1]
+        if value.name and value.name in present and trace.tensors[value].origin is Origin.DATA
+    ]
+
+    def weight(value: ir.Value) -> int:
+        return math.prod(size.traced for size in trace.sizes(value) or ()) * len(feeds)
+
+    if sparse:
+        values = values[:: 1 + sum(map(weight, values)) // CHUNK]
+    for chunk in _chunks(values, weight):
+        names = [value.name or "" for value in chunk]
+        try:
+            got = lab.run(lab.exposing(model, names), feed)
+            reference = lab.exposing(trace.model, names)
+            parts = [lab.run(reference, one) for one in feeds]
+        except RunError:
+            return None
+        for value, tensor, *rows in zip(chunk, got, *parts, strict=True):
+            if _differs(tensor, rows, group, tolerance or lab.tolerance):
+                return value.producer()
+    return None
+
+
+def _chunks(values: list[ir.Value], weight: Callable[[ir.Value], int]) -> Iterator[list[ir.Value]]:
+    start, total = 0, 0
+    for index, value in enumerate(values, 1):
+        total += weight(value)
+        if total > CHUNK or index == len(values):
+            yield values[start:index]
+            start, total = index, 0
+
+
+def _differs(got: Any, rows: list[Any], group: int, tolerance: Tolerance) -> bool:
+    if not isinstance(got, np.ndarray) or got.dtype.kind != "f":
+        return False  # integers may be indices, which rightly change with the batch
+    want = np.sort(np.concatenate([row.ravel() for row in rows]))[::group]
+    if got.size != want.size:
+        return False  # shared by all rows, or padded
+    return tolerance.difference(np.sort(got.ravel()), want) is not None

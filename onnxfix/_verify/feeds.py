@@ -1,0 +1,117 @@
+"""Make inputs for a model, at any sizes."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfix._analysis.roles import Role
+from onnxfix._verify.runtime import RunError
+
+STYLES = ("signed", "positive", "ones", "zeros")  # tried in turn until the original runs
+Shapes = Mapping[str, tuple[int, ...] | None]
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Random inputs with distinct rows, indices inside their tables, and padded masks."""
+
+    inputs: Sequence[ir.Value]
+    roles: Mapping[str, Role]
+    gibibytes: float
+    samples: Mapping[str, np.ndarray] = field(default_factory=dict)
+    style: str = STYLES[0]
+
+    def is_mask(self, value: ir.Value) -> bool:
+        named = "mask" in (value.name or "").lower()
+        return value.dtype == ir.DataType.BOOL or (named and value.name not in self.samples)
+
+    def feed(self, shapes: Shapes, sizes: Mapping[str, int], seed: int = 0) -> dict[str, Any]:
+        count = sum(math.prod(shape or ()) for shape in shapes.values())
+        if count * 8 > self.gibibytes * 2**30:
+            message = (
+                f"its inputs would hold {count:,} numbers; raise the limit with --check-memory"
+            )
+            raise RunError(message, "memory")
+        feed = {}
+        for value in self.inputs:
+            name = value.name or ""
+            random = np.random.default_rng([seed, zlib.crc32(name.encode(errors="replace"))])
+            shape = shapes.get(name)
+            if name in self.samples:
+                feed[name] = _resized(self.samples[name], shape, seed)
+            else:
+                feed[name] = self._typed(value, value.type, shape, sizes, random)
+        return feed
+
+    def _typed(
+        self,
+        value: ir.Value,
+        kind: Any,
+        shape: tuple[int, ...] | None,
+        sizes: Mapping[str, int],
+        random: np.random.Generator,
+    ) -> Any:
+        if isinstance(kind, ir.OptionalType):
+            return self._typed(value, kind.elem_type, shape, sizes, random)
+        if isinstance(kind, ir.SequenceType):
+            return [self._typed(value, kind.elem_type, shape, sizes, random) for _ in range(2)]
+        if kind is None:
+            raise RunError(f"no values can be made up for the input {value.name!r}")
+        shape = (1,) if shape is None else shape
+        if kind.dtype == ir.DataType.STRING:
+            return np.array(["a", "b", "onnx", "1"], object)[random.integers(0, 4, (1, *shape))][
+                0, ...
+            ]
+        return np.asarray(self._numbers(value, shape, sizes, random)).astype(kind.dtype.numpy())
+
+    def _numbers(
+        self,
+        value: ir.Value,
+        shape: tuple[int, ...],
+        sizes: Mapping[str, int],
+        random: np.random.Generator,
+    ) -> Any:
+        assert value.dtype is not None
+        role, whole = self.roles.get(value.name or ""), not value.dtype.is_floating_point()
+        if self.style in ("ones", "zeros") and whole:
+            return np.full(shape, int(self.style == "ones"))
+        if (
+            self.is_mask(value)
+            and shape
+            and shape[-1] > 1
+            and (role is None or "mask" in (value.name or ""))
+        ):
+            lengths = random.integers((shape[-1] + 1) // 2, shape[-1], (*shape[:-1], 1))
+            return np.arange(shape[-1]) < lengths
+        if self.is_mask(value) and value.dtype != ir.DataType.BOOL:
+            return np.ones(shape)
+        if role is not None and whole:
+            top = min(
+                b.evaluate({s: sizes.get(s.name, s.traced) for s in b.symbols}) for b in role.bounds
+            )
+            return random.integers(0, max(top, 1), shape) + role.lengths
+        if value.dtype == ir.DataType.BOOL:
+            return random.integers(0, 2, shape)
+        if whole:
+            return random.integers(*((0, 128) if value.dtype.itemsize == 1 else (1, 5)), shape)
+        if self.style == "signed" and shape:
+            return random.standard_normal(shape, np.float32)
+        return random.uniform(0.1, 1, shape)
+
+
+def _resized(sample: np.ndarray, shape: tuple[int, ...] | None, seed: int) -> np.ndarray:
+    """The user's sample, cut or repeated to `shape`. Repeats are rolled, so that they differ."""
+    for axis, size in enumerate(shape or ()):
+        other = max(set(range(sample.ndim)) - {axis}, key=sample.shape.__getitem__, default=axis)
+        repeats = range(-(-size // sample.shape[axis]))
+        sample = np.concatenate([np.roll(sample, k, other) for k in repeats], axis).take(
+            range(size), axis
+        )
+    return np.roll(sample, seed, int(np.argmax(sample.shape))) if sample.ndim else sample
