@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxfix._analysis import rules, values
 from onnxfix._analysis.dims import Dim
-from onnxfix._analysis.sizes import Kind, Source
+from onnxfix._analysis.sizes import Kind, Size, Source
 from onnxfix._analysis.site import RULES, Site, UnderivableError
 from onnxfix._analysis.trace import Reading, Tensor, Trace
 
@@ -25,7 +25,9 @@ def analyse(model: ir.Model, reading: Reading) -> Trace:
     for _, default in sorted(trace.defaults, key=lambda entry: entry[0]):
         default()
     for dim, node in trace.opens:  # whatever is still open was a plain number after all
-        trace.solver.unify(dim, Dim.of(dim.traced), node)
+        for symbol in trace.solver.size(dim.size).symbols:
+            if symbol.kind is Kind.OPEN and trace.solver.size(Size.of(symbol)).symbol is symbol:
+                trace.solver.unify(Dim.of(symbol), Dim.of(symbol.traced), node)
     return trace
 
 

@@ -44,9 +44,8 @@ def _is_tensor(value: ir.Value) -> bool:
 
 def strip(model: ir.Model) -> None:
     """Forget every size but the inputs'. The runtime trusts them, and folds Shape by them."""
-    outputs = set(model.graph.outputs)
     for value in _derived(model):
-        dims = dims_of(value) if value in outputs else None
+        dims = dims_of(value) if value.is_graph_input() or value.is_graph_output() else None
         set_dims(value, None if dims is None else (None,) * len(dims))
 
 
