@@ -271,7 +271,9 @@ class _Examiner:
             return
         if any(finding.code in LENGTH_IN_VALUES for finding in oracles.candidate.findings):
             return
-        if roles.reader(oracles.trace, oracles.binding.symbols[name]) is not None:
+        symbol = oracles.binding.symbols[name]
+        averaged = any(across.how == "mean" for across in roles.mixing(oracles.trace, symbol))
+        if averaged or roles.reader(oracles.trace, symbol) is not None:
             return
         sizes = self.prober.near(traced, name, max(traced[name] * 2 // 3, 2))
         if sizes[name] < traced[name] and oracles.padding(name, sizes):

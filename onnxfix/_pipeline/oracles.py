@@ -195,6 +195,8 @@ class Oracles:
             return False
         masks = {value.name for value in sampler.inputs if sampler.is_mask(value)}
         feed = self.job.feed(self.binding, sizes, seed=1)
+        # A position that is itself masked may attend to everything, the padding included.
+        feed |= {name: np.ones_like(feed[name]) for name in feed if name in masks}
         shapes = [self.trace.sizes(value) for value in self.trace.model.graph.outputs]
         try:
             got = lab.run(self.subject, feed)

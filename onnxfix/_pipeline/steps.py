@@ -14,6 +14,7 @@ from onnxfix._passes import annotate, emit, rewriting, versions
 from onnxfix._pipeline.job import Job
 from onnxfix._pipeline.request import Binding
 from onnxfix._plan.expr import Repair
+from onnxfix._plan.guards import Guard
 from onnxfix._verify.diverge import first_divergence
 from onnxfix._verify.lab import Feed, Outputs, Subject
 from onnxfix._verify.runtime import RunError
@@ -75,6 +76,7 @@ class Steps:
     model: ir.Model
     witness: Witness | None
     findings: list[Finding] = field(default_factory=list)
+    guards: list[Guard] = field(default_factory=list)  # still to be added
     edited: bool = False
 
     def reach_opset(self, opset: int) -> bool:

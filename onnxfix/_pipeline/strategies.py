@@ -34,6 +34,13 @@ class Candidate:
     ragged: Mapping[str, int] = field(default_factory=dict)  # see `looping`
 
 
+def _finished(steps: Steps, unbatched: ir.Model | None = None) -> Candidate:
+    """Guards go in last, since a later pass would see through them and drop them."""
+    steps.reach_opset(least_opset(guards.plan(steps.model, steps.guards)))
+    steps.apply(guards.plan(steps.model, steps.guards))
+    return Candidate(steps.model, tuple(steps.findings), steps.edited, unbatched)
+
+
 @dataclass(frozen=True)
 class Attempt:
     """One request, and one set of answers to the questions that it raises."""
@@ -77,8 +84,7 @@ class Attempt:
 
     def by_strides(self) -> Candidate:
         """Follow every axis, the batch too, by its stride. Rows that are coupled stay coupled."""
-        steps = self._free(self.request)
-        return Candidate(steps.model, tuple(steps.findings), steps.edited)
+        return _finished(self._free(self.request))
 
     def by_rows(self) -> Candidate:
         """Apply the model to each row, or to each group of as many rows as were traced."""
@@ -105,7 +111,7 @@ class Attempt:
                 f"rows are worked in groups of {batch.traced}, the last one filled with repeats"
             )
             steps.findings.append(Finding("grouped-rows", None, "note", message))
-        return Candidate(steps.model, tuple(steps.findings), steps.edited, unbatched)
+        return _finished(steps, unbatched)
 
     def by_loop(self) -> Candidate:
         steps, batch, outputs = self._free_others()
@@ -120,8 +126,8 @@ class Attempt:
             for name in ragged
         )
         loop = next(node for node in model.graph if node.op_type == "Loop")
-        finding = Finding("looped-batch", label(loop), "fixed", message)
-        return Candidate(steps.model, (*steps.findings, finding), True, unbatched, ragged)
+        steps.findings.append(Finding("looped-batch", label(loop), "fixed", message))
+        return replace(_finished(steps, unbatched), ragged=ragged)
 
     @property
     def _one_group(self) -> Request:
@@ -168,16 +174,15 @@ class Attempt:
             plan = self._plan(steps.model, request)
         for repair in plan.repairs:
             steps.apply(repair)
-        if plan.guards:
-            self._apply(steps, request, None, lambda trace: guards.plan(trace, plan.guards))
+        steps.guards += plan.guards
         steps.findings += plan.findings
         return steps
 
     def _apply(
-        self, steps: Steps, request: Request, trace: Trace | None, plan: Callable[[Trace], Repair]
+        self, steps: Steps, request: Request, trace: Trace, plan: Callable[[Trace], Repair]
     ) -> None:
         """Plan a pass from a literal reading, which is made afresh if the model has changed."""
-        if trace is None or trace.model is not steps.model:
+        if trace.model is not steps.model:
             trace = self.job.trace(steps.model, request.bind())
         repair = plan(trace)
         if steps.reach_opset(least_opset(repair)):

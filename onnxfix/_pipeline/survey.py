@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxfix._analysis import traced as recovery
 from onnxfix._analysis.limits import holds, pinned, tie
-from onnxfix._analysis.sizes import Kind, Size, Symbol
+from onnxfix._analysis.sizes import Kind, Size, Symbol, product
 from onnxfix._analysis.solver import Condition
 from onnxfix._analysis.trace import Trace
 from onnxfix._findings import Choices, Finding, RefusalError, key, label, listed, refused
@@ -139,8 +139,26 @@ def _suspects(trace: Trace, batch: Symbol | None) -> list[Condition]:
     return [Condition(Size.of(batch), Size.of(1), True, node) for node in culprits[:1]]
 
 
+def _flattenings(trace: Trace, batch: Symbol | None) -> list[Condition]:
+    """Reshapes to `[-1, n]` that deal one sample into several rows, which no output undoes."""
+    shapes = (trace.sizes(value) for value in trace.model.graph.outputs)
+    if batch is None or not any(
+        shape and batch in shape[0].atoms and shape[0].divide(Size.of(batch)) is None
+        for shape in shapes
+    ):
+        return []
+    found = []
+    for (node, _), operand in trace.operands.items():
+        before = trace.sizes(node.inputs[0]) if node.op_type == "Reshape" else None
+        if before and before[0] == Size.of(batch) and operand.held[:1] == [-1]:
+            row, width = product(before[1:]), product(operand.means[1:])
+            if row.has(Kind.FREE) and width.number and row.divide(width) is None:
+                found.append(Condition(row, width, True, node))
+    return found[:1]
+
+
 def _pins(trace: Trace, binding: Binding) -> dict[Condition, list[Symbol]]:
-    conditions = trace.solver.conditions()
+    conditions = [*trace.solver.conditions(), *_flattenings(trace, binding.batch)]
     by_gap = {(c.gap, c.equal): c for c in reversed(conditions)}
     pins = {c: symbols for c in by_gap.values() if (symbols := pinned(c))}
     if not any(binding.batch in symbols for symbols in pins.values()):

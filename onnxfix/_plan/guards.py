@@ -10,8 +10,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import onnx_ir as ir
+
 from onnxfix._analysis.sizes import Size
-from onnxfix._analysis.trace import Trace
 from onnxfix._plan.expr import Call, Expr, Repair, call, ref, sizes
 
 
@@ -23,8 +24,8 @@ class Guard:
     rule: str
 
 
-def plan(trace: Trace, guards: Iterable[Guard]) -> Repair:
-    repair, graph = Repair("guards"), trace.model.graph
+def plan(model: ir.Model, guards: Iterable[Guard]) -> Repair:
+    repair, graph = Repair("guards"), model.graph
     by_input: dict[str, list[Guard]] = {}
     for guard in dict.fromkeys(guards):
         source = guard.violation.symbols[0].source if guard.violation.symbols else None

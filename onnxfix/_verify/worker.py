@@ -6,6 +6,9 @@ Each request is `[method, *arguments]`; each reply is `[result, None]` or `[None
 import contextlib
 import ctypes
 import faulthandler
+import functools
+import importlib.machinery
+import importlib.util
 import os
 import queue
 import signal
@@ -78,13 +81,29 @@ class Worker:
         return self._session.run(None, feed, options)
 
     def check(self, model: bytes) -> None:
-        import onnx
-
         # The checker accepts external tensors only in a model that it reads from a file.
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
             path = Path(scratch, "model.onnx")
             path.write_bytes(model)
-            onnx.checker.check_model(path, full_check=True, check_external_data_files=False)
+            try:
+                _onnx_extension().checker.check_model_path(str(path), True, False, False, False)
+            except (ImportError, AttributeError, TypeError):
+                import onnx
+
+                onnx.checker.check_model(path, full_check=True, check_external_data_files=False)
+
+
+@functools.cache
+def _onnx_extension() -> Any:
+    """onnx's compiled part alone. The whole package takes longer to import than most repairs."""
+    name, package = "onnx.onnx_cpp2py_export", importlib.util.find_spec("onnx")
+    folders = package and package.submodule_search_locations
+    spec = importlib.machinery.PathFinder.find_spec(name, folders)
+    if name not in sys.modules and spec is not None and spec.loader is not None:
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        sys.modules[name] = module
+    return importlib.import_module(name)
 
 
 def _is_extended(value: Any) -> bool:
