@@ -47,11 +47,16 @@ def input_roles(trace: Trace) -> dict[str, Role]:
     for node, index, dim, lengths in operands:
         if trace.operand(node, index).origin is not Origin.DATA:
             continue
-        for owner, position in behind(node, index):
+        sources = behind(node, index)
+        # An index to which row offsets are added must stay within its row, however long that is.
+        shifted = trace.operand(node, 0).stored is None and any(
+            owner.op_type == "Add" for owner, _ in sources
+        )
+        for owner, position in sources:
             value = owner.inputs[position]
             if value is not None and value.name and value.is_graph_input():
                 bounds = roles[value.name].bounds if value.name in roles else ()
-                roles[value.name] = Role((*bounds, dim.size), lengths)
+                roles[value.name] = Role((*bounds, dim.size, *[Size.of(2)] * shifted), lengths)
     return roles
 
 

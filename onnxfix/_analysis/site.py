@@ -29,6 +29,7 @@ class Site:
         self.opset: int = trace.model.opset_imports.get(node.domain, 1)
         self.repairing = trace.reading.choices is not None
         self.lanes: list[Lane] = []
+        self._opened = 0
         origins = (trace.tensors[v].origin for v in node.inputs if v is not None)
         self.origin = max(origins, default=Origin.CONSTANT)
         self.results = [Tensor(origin=self.origin) for _ in node.outputs]
@@ -112,19 +113,31 @@ class Site:
         """A number that may be a baked size. A 1 counts only with `unit`, for it broadcasts."""
         if not self.repairing or traced < (1 if unit else 2):
             return Dim.of(traced)
-        dim = Dim.of(Symbol(str(traced), Kind.OPEN, traced))
-        self.trace.opens.append((dim, self.node))
-        return dim
+        place = (self.node, self._opened, traced)
+        self._opened += 1
+        if place in self.trace.foreseen:
+            return self.trace.foreseen[place]
+        symbol = Symbol(str(traced), Kind.OPEN, traced)
+        self.trace.opens[symbol] = place
+        return Dim.of(symbol)
+
+    def hinges_on(self, dim: Dim) -> None:
+        """The rule decides by whether `dim` is free, which may only turn out further on."""
+        if dim.size.has(Kind.OPEN):
+            self.trace.premature += [s for s in dim.size.symbols if s.kind is Kind.OPEN]
 
     def unknown(self, traced: int | None = None) -> Dim:
         """A size that cannot be derived."""
         kind = Kind.DATA if traced is None else Kind.OPAQUE
         return Dim.of(Symbol("?", kind, 2 if traced is None else traced))
 
-    def later(self, rank: int, default: Callable[[], None]) -> None:
-        """Settle something once every consumer has had its say. Low ranks go first."""
+    def later(self, rank: int, default: Callable[[], None], after: Dim | None = None) -> None:
+        """Settle something once every consumer has had its say, and `after` is settled.
+
+        Low ranks go first.
+        """
         if self.repairing:
-            self.trace.defaults.append((rank, default))
+            self.trace.defaults.append((rank, default, after))
 
     def equal(self, a: Dim, b: Dim | Size | int) -> Dim:
         return self.solver.unify(a, Dim.of(b), self.node)

@@ -11,12 +11,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix._analysis.dims import Dim
-from onnxfix._analysis.sizes import Kind, Size
+from onnxfix._analysis.sizes import Kind, Size, Symbol
 from onnxfix._analysis.solver import Solver
 from onnxfix._findings import Choices
 
 Shape = tuple[Dim, ...]
 Placement = tuple[int, ...]  # for each axis of an operand, the axis of the result it belongs on
+Place = tuple[ir.Node, int, int]  # of an open size: its node, its rank there, its traced value
 
 
 class Origin(enum.IntEnum):
@@ -115,8 +116,10 @@ class Trace:
     # What a rule noticed for a planner, by topic: "global-pool", "bare-squeeze", "branch"...
     notes: dict[str, dict[ir.Node, Any]] = field(default_factory=dict)
     unruled: list[ir.Node] = field(default_factory=list)
-    defaults: list[tuple[int, Callable[[], None]]] = field(default_factory=list)
-    opens: list[tuple[Dim, ir.Node]] = field(default_factory=list)
+    defaults: list[tuple[int, Callable[[], None], Dim | None]] = field(default_factory=list)
+    opens: dict[Symbol, Place] = field(default_factory=dict)
+    premature: list[Symbol] = field(default_factory=list)  # see `Site.hinges_on`
+    foreseen: dict[Place, Dim] = field(default_factory=dict)  # as an earlier walk settled them
     seen: dict[int, dict[Size, None]] = field(default_factory=dict)
 
     def shape(self, value: ir.Value | None) -> Shape | None:

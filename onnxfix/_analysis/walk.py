@@ -10,25 +10,65 @@ from onnxfix._analysis import rules, values
 from onnxfix._analysis.dims import Dim
 from onnxfix._analysis.sizes import Kind, Size, Source
 from onnxfix._analysis.site import RULES, Site, UnderivableError
-from onnxfix._analysis.trace import Reading, Tensor, Trace
+from onnxfix._analysis.trace import Place, Reading, Tensor, Trace
+from onnxfix._findings import label
+
+MAX_WALKS = 4
 
 
 def analyse(model: ir.Model, reading: Reading) -> Trace:
     """Trace `model`, whose functions are inlined and whose value names are unique."""
-    trace = Trace(model, reading)
+    foreseen: dict[Place, Dim] = {}
+    for _ in range(MAX_WALKS - 1):
+        trace = _analyse(model, reading, foreseen)
+        settled = {trace.opens[s]: trace.solver.resolve(Dim.of(s)) for s in trace.premature}
+        late = {
+            place: dim
+            for place, dim in settled.items()
+            if {symbol.kind for symbol in dim.size.symbols} == {Kind.FREE}
+        }
+        if not late or reading.choices is None:
+            return trace
+        foreseen |= late
+        reading.choices.keep_only({label(node) for node, _, _ in foreseen})
+    return _analyse(model, reading, foreseen)
+
+
+def _analyse(model: ir.Model, reading: Reading, foreseen: dict[Place, Dim]) -> Trace:
+    trace = Trace(model, reading, foreseen=foreseen)
     for value in model.graph.inputs:
         shape = reading.inputs.get(value.name or "")
         trace.tensors[value] = Tensor(shape)
         for dim in shape or ():
             trace.see(dim)
     _walk(trace, model.graph)
-    for _, default in sorted(trace.defaults, key=lambda entry: entry[0]):
-        default()
-    for dim, node in trace.opens:  # whatever is still open was a plain number after all
-        for symbol in trace.solver.size(dim.size).symbols:
-            if symbol.kind is Kind.OPEN and trace.solver.size(Size.of(symbol)).symbol is symbol:
-                trace.solver.unify(Dim.of(symbol), Dim.of(symbol.traced), node)
+    _apply_defaults(trace)
+    _close(trace)
     return trace
+
+
+def _apply_defaults(trace: Trace) -> None:
+    postponed = {}
+    for order, (_, default, after) in sorted(enumerate(trace.defaults), key=lambda e: e[1][0]):
+        if after is not None and trace.solver.size(after.size).has(Kind.OPEN):
+            postponed[order] = default
+        else:
+            default()
+    for order in sorted(postponed):
+        postponed[order]()
+
+
+def _close(trace: Trace) -> None:
+    """Whatever is still open was a plain number after all."""
+    solver, choices = trace.solver, trace.reading.choices
+    for symbol, (node, _, _) in trace.opens.items():
+        if solver.size(Size.of(symbol)).symbol is not symbol:
+            continue
+        free = {s.name for gap in solver.pending(symbol) for s in gap.symbols if s.kind is Kind.FREE}
+        if free and choices is not None:
+            message = f"{symbol.traced} or another number must follow {' and '.join(sorted(free))}"
+            choices.ask("ambiguous-size", node, message, ["fixed"])
+        solver.unify(Dim.of(symbol), Dim.of(symbol.traced), node)
 
 
 def _walk(trace: Trace, graph: ir.Graph) -> None:

@@ -65,7 +65,10 @@ class Attempt:
             yield self.by_strides
             return
         if self.request.axes[batch].size > 1:
-            yield from (self.by_strides, self.by_rows)
+            yield self.by_strides
+            # Within a group, a constant could hold the product of a row and a length unseen.
+            if not any(self.needs_work(name) for name in self.request.axes if name != batch):
+                yield self.by_rows
         elif self._reads_batch():
             yield self.by_strides
             return

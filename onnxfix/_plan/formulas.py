@@ -74,7 +74,8 @@ def line(
             return None  # a few points fit a line by chance
         position = cast(arange(size, axis, array.ndim), np.int64, work)
         reading = "step"
-        if not whole and len(lengths) == 1:
+        normalised = count < 4 and array.dtype.kind == "f" and np.abs(array).max() == 1
+        if (normalised or not whole) and len(lengths) == 1:
             ends = np.concatenate([base[moving], (base + step * (count - 1))[moving]])
             spans = np.allclose(ends, np.round(ends)) and lengths[0] * 64 % 1 != 0
             reading = ask(axis, float(lengths[0]), "span" if spans else None)

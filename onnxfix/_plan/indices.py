@@ -17,8 +17,7 @@ from onnxfix._analysis.rules.slicing import NEAR
 from onnxfix._analysis.sizes import Kind, Size, product
 from onnxfix._analysis.trace import Indexing, Origin, Trace
 from onnxfix._findings import Choices, listed
-from onnxfix._plan.expr import Expr, Repair, call, cast, ref, scalar, sizes
-from onnxfix._plan.targets import shaped_like
+from onnxfix._plan.expr import Expr, Repair, call, cast, const, ref, scalar, sizes
 
 IndexUses = dict[tuple[ir.Node, int], list[Dim]]
 
@@ -55,13 +54,7 @@ def caches(trace: Trace) -> list[tuple[Size, Size]]:
 def plan(trace: Trace, choices: Choices, uses: IndexUses) -> Repair:
     repair = Repair("indices")
     for (node, index), dims in uses.items():
-        value = trace.operand(node, index).value
-        if node.op_type == "Mul" and value is not None and value.size == 1:
-            found = [s for dim in dims for s in strides(dim) if s.traced == value.item()]
-            if found:
-                repair.edit(node).operands[index] = shaped_like(found[0], value)
-                message = "an index is scaled by the traced size"
-                repair.found("baked-index", node, message, value.item(), found[0])
+        _rescale(trace, repair, node, index, dims)
     picked: dict[Size, list[tuple[Indexing, np.ndarray]]] = defaultdict(list)
     for indexing in trace.indexings:
         size = trace.solver.size(indexing.dim.size)
@@ -83,6 +76,22 @@ def plan(trace: Trace, choices: Choices, uses: IndexUses) -> Repair:
         if (size := trace.solver.size(dim.size)).has(Kind.FREE):
             _unrolled(choices, node, size)
     return repair
+
+
+def _rescale(trace: Trace, repair: Repair, node: ir.Node, index: int, dims: list[Dim]) -> None:
+    """A factor or a few offsets that step through a flattened axis by one of its strides."""
+    value, shape = trace.operand(node, index).value, trace.used_shape(node, index) or ()
+    if value is None or not value.any() or not all(dim.static for dim in shape):
+        return
+    for stride in (stride for dim in dims for stride in strides(dim)):
+        scales = node.op_type == "Mul" and value.size == 1 and value.item() == stride.traced
+        offsets = node.op_type == "Add" and value.size > 1 and not np.any(value % stride.traced)
+        if scales or offsets:
+            steps = const(value // stride.traced, value.dtype)
+            repair.edit(node).operands[index] = call("Mul", steps, scalar(stride, value.dtype))
+            message = "an index is scaled by the traced size"
+            repair.found("baked-index", node, message, stride.traced, stride)
+            return
 
 
 def _unrolled(choices: Choices, node: ir.Node, size: Size) -> None:

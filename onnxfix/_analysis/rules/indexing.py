@@ -17,7 +17,7 @@ def _indexed(op: Site, dim: Dim, component: int | None = None) -> None:
     op.indexes(1, dim, component)
     op.across([dim], "cut")
     if op.repairing and indices.origin is Origin.CONSTANT and not dim.static:
-        op.later(2, lambda: _settle_cover(op, dim, component))
+        op.later(2, lambda: _settle_cover(op, dim, component), after=dim)
     if component is not None:
         return
     if op.repairing and indices.among is not None and indices.among.traced == dim.traced:

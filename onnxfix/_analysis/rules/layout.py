@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnxfix._analysis.dims import Dim, joined, merged
 from onnxfix._analysis.rules.creation import repeated
 from onnxfix._analysis.site import Site, UnderivableError, rule
-from onnxfix._analysis.sizes import Kind, Size, maximum
+from onnxfix._analysis.sizes import Kind, Size, ceil_div, maximum
 from onnxfix._analysis.trace import Lane
 
 
@@ -129,16 +129,30 @@ def _filled(op: Site, dim: Dim, padded: Dim) -> Dim:
     length = op.open(padded.traced)
 
     def settle() -> None:
+        blocks = op.solver.resolve(length).factors
         found = op.solver.size(length.size)
-        if found.has(Kind.OPEN):
+        if len(blocks) == 2 and found.has(Kind.OPEN) and _fills_block(op, dim, *blocks):
+            op.fix(blocks[1])
+            op.equal(blocks[0], ceil_div(op.solver.size(dim.size), blocks[1].traced))
+        elif found.has(Kind.OPEN):
             op.equal(length, padded)
         elif found.number is not None and op.solver.size(dim.size).has(Kind.FREE):
             message = f"{dim.size} is padded to {found}, and what follows takes no other size"
             op.choices.ask("pad-target", op.node, message, ["to-length"])
             op.at_least(found, dim.size)
 
-    op.later(0, settle)
+    op.later(0, settle, after=dim)
     return length
+
+
+def _fills_block(op: Site, dim: Dim, count: Dim, block: Dim) -> bool:
+    """Whether the padding completes the last of the blocks that the axis is then cut into."""
+    size = op.solver.size(dim.size)
+    if not size.has(Kind.FREE) or (count.traced - 1) * block.traced >= dim.traced:
+        return False
+    message = f"{size} is padded and then cut into blocks of {block.traced}"
+    options = ["to-multiple", "fixed"]
+    return op.choices.ask("pad-target", op.node, message, options, default=options[0]) != "fixed"
 
 
 @rule("DepthToSpace")

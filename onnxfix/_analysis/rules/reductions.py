@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnxfix._analysis.dims import Dim
 from onnxfix._analysis.rules.elementwise import broadcast
+from onnxfix._analysis.rules.slicing import NEAR
 from onnxfix._analysis.site import Site, rule
 from onnxfix._analysis.sizes import Size
 from onnxfix._analysis.trace import Lane
@@ -79,10 +80,12 @@ def top_k(op: Site) -> None:
     axis = op.axis(op.attr("axis", -1), len(shape))
     axes, dim = _within(op, [axis], "position"), shape[axis]
     wanted: Size = count
+    op.hinges_on(dim)
     if op.repairing and count.number == dim.traced and not dim.static:
         message = f"all {count} of {dim.size} are taken, as a sort would"
+        default = "whole" if dim.traced > NEAR else None
         choice = op.choices.ask(
-            "whole-slice", op.node, message, ["whole", "fixed"], default="whole"
+            "whole-slice", op.node, message, ["whole", "fixed"], default=default
         )
         wanted = dim.size if choice == "whole" else count
     op.operand(1, [count], [wanted], attribute=("k", 10))

@@ -80,7 +80,7 @@ def _cut(op: Site, whole: Dim, cuts: dict[int, int], held: list[Size]) -> list[D
     pieces = [op.open(count) for count in cuts.values()]
     op.equal(Dim(whole.size), merged(pieces))
     inferred = [held[axis] == -1 for axis in cuts]
-    op.later(1, lambda: _settle_cut(op, whole, pieces, inferred))
+    op.later(1, lambda: _settle_cut(op, whole, pieces, inferred), after=whole)
     return pieces
 
 
@@ -111,14 +111,11 @@ def _settle_cut(op: Site, whole: Dim, pieces: list[Dim], inferred: list[bool]) -
     }
     likely = [i for i in loose if not tables.intersection(op.solver.size(pieces[i].size).symbols)]
     if len(likely) != 1:
-        largest = max(pieces[i].traced for i in loose)
-        likely = [
-            i for i in loose if inferred[i] and (i == loose[0] or pieces[i].traced == largest)
-        ]
-        if not any(inferred[i] for i in loose) and all(
-            pieces[loose[0]].traced > pieces[i].traced for i in loose[1:]
-        ):
-            likely = loose[:1]
+        counts = [pieces[i].traced for i in loose]
+        largest = [i for i in loose if sum(n >= pieces[i].traced for n in counts) == 1]
+        likely = [i for i in loose if inferred[i] and i in (loose[0], *largest)]
+        if not any(inferred[i] for i in loose) and largest == loose[:1]:
+            likely = largest
     names = {f"piece{i}": i for i in loose}
     choice = op.choices.ask(
         "ambiguous-split",
@@ -139,6 +136,7 @@ def _place_units(
     """Place the factors that were 1 at export. They have no stride, so order has to serve."""
     offsets = itertools.accumulate((leaf.traced for leaf in leaves), lambda a, b: a * b, initial=1)
     gaps: dict[int, list[Dim]] = {}
+    whole_axes = op.shape(0)
     for offset, leaf in zip(offsets, leaves, strict=False):
         if leaf.traced == 1:
             gaps.setdefault(offset, []).append(leaf)
@@ -153,13 +151,14 @@ def _place_units(
         ones = [axis for axis in near if edges[axis] == edges[axis + 1]]
         for index, unit in enumerate(free):
             named = [a for a in near if held[a].number is None and held[a].divide(unit.size)]
+            is_batch = unit.size == op.trace.reading.batch
             if named:
                 axis = named[0]
-            elif len(ones) == len(units):
+            elif len(ones) == len(units) and (is_batch or unit in whole_axes):
                 axis = ones[units.index(unit)]
-            elif len(ones) == len(free):
+            elif len(ones) == len(free) and is_batch:
                 axis = ones[index]
-            elif len(near) == 1 or unit.size == op.trace.reading.batch:
+            elif len(near) == 1 or is_batch:
                 axis = (ones or near[-1:])[0]
             else:
                 message = f"{unit.size} was 1 at export, so the file does not show where it goes"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from fractions import Fraction
 
 from onnxfix._analysis.dims import Dim
@@ -64,7 +65,7 @@ def _by_sizes(op: Site, chosen: list[int], axes: list[Lane | Dim]) -> None:
         else:
             axes[axis] = length = op.open(size.number)
             wanted[k] = length.size
-            op.later(0, lambda axis=axis, length=length: _settle(op, axis, length))  # type: ignore[misc]
+            op.later(0, functools.partial(_settle, op, axis, length), after=dim)
     op.operand(3, held, wanted)
 
 

@@ -24,6 +24,8 @@ def slice_(op: Site) -> None:
     new_starts, new_ends = list(starts), list(ends)
     for k, (axis, step) in enumerate(zip(cut, steps, strict=True)):
         dim = shape[axis]
+        if op.tensor(0).origin is Origin.DATA:
+            op.hinges_on(dim)
         if step < 0:
             axes[axis], new_starts[k], new_ends[k] = _backward(op, dim, starts[k], ends[k], -step)
             continue
@@ -35,6 +37,8 @@ def slice_(op: Site) -> None:
         first, new_starts[k] = _point(op, dim, starts[k], f"start{axis}")
         last, new_ends[k] = _point(op, dim, ends[k], f"end{axis}", step)
         if first == 0 and last == dim.size and step == 1:
+            if new_starts[k] != 0:  # counted from the end, so it would not span a longer axis
+                continue
             axes[axis] = lane = op.lane((0, axis))
             lane.entry = None if ends[k].traced >= HUGE else (2, k)
             continue
@@ -79,8 +83,9 @@ def _point(op: Site, dim: Dim, held: Size, topic: str, step: int = 0) -> tuple[S
         if dim.size.has(Kind.FREE) and not dim.parts:
             message = f"the slice spans all {whole} of {dim.size}"
             options = ["whole", "fixed"]
+            default = "whole" if whole > NEAR else None
             choice = op.choices.ask(
-                "whole-slice", op.node, message, options, default="whole", topic=topic
+                "whole-slice", op.node, message, options, default=default, topic=topic
             )
             if choice == "fixed":
                 return _literal(dim, held, step > 0), held
@@ -105,7 +110,7 @@ def _from_end(op: Site, dim: Dim, count: int, topic: str) -> Size:
                 options |= {str(s): s for s in _related(op, op.solver.size(dim.size), count)}
             _choose(op, back, options, f"the last {count} of {dim.size} are meant", topic)
 
-    op.later(2, settle)
+    op.later(2, settle, after=dim)
     return back.size
 
 
@@ -114,7 +119,7 @@ def cut_point(op: Site, dim: Dim, number: int, topic: str) -> Size:
     if (found := _at_part(dim, number)) is not None:
         return found
     position = op.open(number, unit=True)
-    op.later(2, lambda: _settle_point(op, op.solver.resolve(dim), position, topic))
+    op.later(2, lambda: _settle_point(op, op.solver.resolve(dim), position, topic), after=dim)
     return position.size
 
 
@@ -151,7 +156,9 @@ def _settle_point(op: Site, dim: Dim, position: Dim, topic: str) -> None:
     related = _related(op, size, number)
     options |= {str(s): s for s in related if s not in options.values()}
     default = None
-    if 2 * number < whole and (number <= NEAR or (4 * number < whole and not related)):
+    if max(number, whole - number) <= NEAR:
+        default = None  # close to both ends
+    elif 2 * number < whole and (number <= NEAR or (4 * number < whole and not related)):
         default = "start"
     elif 2 * number > whole + 1 and (whole - number <= NEAR or options["end"] in related):
         default = "end"

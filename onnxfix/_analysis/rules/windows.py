@@ -30,6 +30,8 @@ class Window:
 
 def _windows(op: Site, dims: Sequence[Dim], kernel: Sequence[Size | int]) -> list[Window]:
     rank = len(dims)
+    for dim in dims:
+        op.hinges_on(dim)
     strides, dilations = (op.attr(name) or [1] * rank for name in ("strides", "dilations"))
     pads = (op.attr("auto_pad") != "VALID" and op.attr("pads")) or [0] * 2 * rank
     spans = [(Size.of(k) - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
