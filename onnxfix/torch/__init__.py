@@ -1,0 +1,15 @@
+"""PyTorch exports that are dynamic as asked, or say why not."""
+
+import importlib.util
+
+if importlib.util.find_spec("torch") is None:
+    raise ModuleNotFoundError(
+        "onnxfix.torch needs PyTorch; install it with: pip install 'onnxfix[torch]'", name="torch"
+    )
+
+from onnxfix.torch._export import export
+from onnxfix.torch._hook import hook
+from onnxfix.torch._reports import reports
+from onnxfix.torch._spec import dynamic_shapes
+
+__all__ = ["dynamic_shapes", "export", "hook", "reports"]

@@ -1,0 +1,117 @@
+"""Repair one draft toward the goal, and hold the result against the module."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfix import _pipeline
+from onnxfix._budget import Budget
+from onnxfix._files import Document
+from onnxfix._findings import RefusalError, refused
+from onnxfix._options import Options
+from onnxfix._pipeline import handover
+from onnxfix._report import Axis, Report
+from onnxfix.torch._exporters import Draft
+from onnxfix.torch._goal import Goal
+from onnxfix.torch._reference import feed_of, filled
+from onnxfix.torch._rules import Rule
+from onnxfix.torch._sweep import Sweep, sweep
+
+SOURCE = "the module"
+UNBOUNDED = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Result:
+    """A model that agrees with the module."""
+
+    model: ir.Model
+    report: Report
+    draft: Draft
+    whole: bool  # False if the module takes sizes at which the model stops with an error
+
+
+def attempt(goal: Goal, draft: Draft) -> Result:
+    """Raises `RefusalError` unless every axis ends up verified."""
+    declared, frozen = goal.declare(draft)
+    with Document(declared, Budget()) as document:
+        model, report = _repair(document, goal, draft)
+        swept = sweep(document, model, goal, draft, report)
+        axes = tuple(_credited(axis, goal, swept) for axis in report.axes)
+        if weak := [axis.name for axis in axes if axis.evidence != "verified"]:
+            message = f"the module takes none of the other sizes tried for {' and '.join(weak)}"
+            advice = "leave that axis static, or say which sizes it takes, such as '16*h'"
+            raise RefusalError([refused("not-verified", None, message, advice)])
+        handover.record(model, axes)
+        findings = (*draft.notes, *frozen, *report.findings, *goal.notes, *swept.notes)
+        report = replace(report, findings=findings, axes=axes)
+        if report.faults:
+            report = replace(report, outcome="repaired")
+        return Result(document.to_ir(model), report, draft, swept.whole)
+
+
+def _axis_name(rule: Rule) -> str:
+    """The engine knows multiples. To it, `h + 1` is an axis of its own."""
+    return str(rule) if rule.offset else rule.name or ""
+
+
+def _credited(axis: Axis, goal: Goal, swept: Sweep) -> Axis:
+    sources = [SOURCE if source == "the reference" else source for source in axis.checked_against]
+    axis = replace(axis, checked_against=tuple(sources))
+    rule = next((rule for rule in goal.rules.values() if _axis_name(rule) == axis.name), None)
+    if rule is None:
+        return axis
+    roots = {sizes[rule.name or ""] for sizes in swept.agreed}
+    if len(roots) < 2:
+        return axis
+    tried = {*axis.tried, *(rule.size(root) if rule.offset else root for root in roots)}
+    against = tuple(dict.fromkeys([SOURCE, *sources]))
+    return replace(axis, evidence="verified", tried=tuple(sorted(tried)), checked_against=against)
+
+
+def _repair(document: Document, goal: Goal, draft: Draft) -> tuple[ir.Model, Report]:
+    """Run the engine. What stopped it may be our guess at the data or at an open-ended range."""
+    real_data, open_ended = False, True
+    while True:
+        options = _options(goal, draft, real_data, open_ended)
+        model, report = _pipeline.run(document, options, False, lambda step: None)
+        if model is not None:
+            return model, report
+        codes = {finding.code for finding in report.findings if finding.status == "refused"}
+        if "cannot-run" in codes and not real_data:
+            real_data = True
+        elif "outside-limits" in codes and open_ended:
+            open_ended = False
+        else:
+            raise RefusalError(report.findings)
+
+
+def _options(goal: Goal, draft: Draft, real_data: bool, open_ended: bool) -> Options:
+    def reference(feed: dict[str, Any]) -> list[np.ndarray]:
+        sizes = {rule.name or "": rule.root(feed[name].shape[a]) for name, a, rule in places}
+        arguments = filled(goal.at(goal.sizes | sizes), draft.inputs, feed)
+        if not goal.covers(arguments):
+            raise ValueError("these sizes were not asked for")
+        return goal.reference.run(arguments)
+
+    names = {leaf: name for name, leaf in draft.inputs.items()}
+    places = [(names[k], axis, rule) for (k, axis), rule in goal.rules.items() if k in names]
+    roots, traced, ranges = goal.sizes_of(draft.arguments), {}, {}
+    for _, _, rule in places:
+        name, root = _axis_name(rule), roots[rule.name or ""]
+        low, high = (rule.root(rule.nearest(1)), UNBOUNDED) if open_ended else (root, root)
+        sizes = [root, rule.low or low, rule.high or high]
+        size, low, high = map(rule.size, sizes) if rule.offset else sizes
+        if size:
+            traced[name] = size
+        if rule.low or rule.high:
+            ranges[name] = (max(low, 1), high)
+    example = feed_of(draft.arguments, draft.inputs, draft.model)
+    samples = {n: a for n, a in example.items() if a.size and (real_data or not a.ndim)}
+    return Options(
+        traced=traced, ranges=ranges, keep_static=True, inputs=samples, reference=reference
+    )

@@ -1,0 +1,70 @@
+"""Stand in for `torch.onnx.export` in other people's code."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from onnxfix.torch._export import export, is_exporting
+
+
+class _Patch:
+    """One replacement for the whole process, shared by all the open `hook` blocks."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._blocks = 0
+        self._original = self._stand_in = torch.onnx.export
+
+    def enter(self) -> None:
+        with self._lock:
+            if not self._blocks:
+                self._original = torch.onnx.export
+                self._stand_in = self._wrap(self._original)
+                _rebind(self._original, self._stand_in)
+            self._blocks += 1
+
+    def leave(self) -> None:
+        with self._lock:
+            self._blocks -= 1
+            if not self._blocks:
+                _rebind(self._stand_in, self._original)
+                torch.onnx.export = self._original
+
+    def _wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            # Somebody may keep this function beyond the block.
+            active = self._blocks and not is_exporting()
+            return (export if active else original)(*args, **kwargs)
+
+        return stand_in
+
+
+def _rebind(old: object, new: object) -> None:
+    """Replace a global in every module, to reach `from torch.onnx import export` too."""
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            # `vars` would make a lazy module load itself.
+            names = object.__getattribute__(module, "__dict__")
+            names.update({name: new for name, value in list(names.items()) if value is old})
+
+
+_patch = _Patch()
+
+
+@contextlib.contextmanager
+def hook() -> Iterator[None]:
+    """Make `torch.onnx.export` behave as `onnxfix.torch.export` in the block, in all threads."""
+    _patch.enter()
+    try:
+        yield
+    finally:
+        _patch.leave()

@@ -1,0 +1,67 @@
+"""Repair an `ONNXProgram`, with its own exported module as the reference."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind
+from torch.onnx import ONNXProgram
+
+from onnxfix._api import repair_with_report
+from onnxfix._options import Reference as Oracle
+from onnxfix._pipeline.request import real_inputs
+from onnxfix._report import Report
+from onnxfix.torch._arguments import Arguments
+from onnxfix.torch._reference import Inputs, Reference, filled
+from onnxfix.torch._state import Snapshot
+
+logger = logging.getLogger("onnxfix")
+
+
+def repair_program(program: ONNXProgram, options: Mapping[str, Any]) -> tuple[ONNXProgram, Report]:
+    """A repaired copy of `program`, and the report."""
+    keywords: Any = dict(options)
+    if keywords.get("reference") is None and keywords.get("verify", True):
+        keywords["reference"] = _own_reference(program)
+    model, report = repair_with_report(program.model, **keywords)
+    return ONNXProgram(model, program.exported_program), report
+
+
+def inputs_of(exported: ExportedProgram, model: ir.Model) -> Inputs | None:
+    """None if the model's inputs are no longer those of the program."""
+    arguments = enumerate(_user_inputs(exported))
+    leaves = [k for k, argument in arguments if not isinstance(argument, ConstantArgument)]
+    names = [value.name or "" for value in real_inputs(model)]
+    return dict(zip(names, leaves, strict=True)) if len(names) == len(leaves) else None
+
+
+def _user_inputs(exported: ExportedProgram) -> list[Any]:
+    specs = exported.graph_signature.input_specs
+    return [spec.arg for spec in specs if spec.kind == InputKind.USER_INPUT]
+
+
+def _own_reference(program: ONNXProgram) -> Oracle | None:
+    """The exported module. It raises at the sizes that its guards rule out, and is then skipped."""
+    exported = program.exported_program
+    inputs = None if exported is None else inputs_of(exported, program.model)
+    if exported is None or inputs is None:
+        logger.info("the program has no exported module with the model's inputs to compare with")
+        return None
+    traced = {node.name: node.meta.get("val") for node in exported.graph.nodes}
+
+    def stand_in(argument: Any) -> Any:
+        if isinstance(argument, ConstantArgument):
+            return argument.value
+        value = traced[argument.name]
+        is_tensor = isinstance(value, torch.Tensor)
+        return torch.empty(0, dtype=value.dtype, device=value.device) if is_tensor else 0
+
+    example = Arguments(tuple(map(stand_in, _user_inputs(exported))), exported.call_spec.in_spec)
+    module = exported.module()
+    reference = Reference(module, Snapshot(module))
+    return lambda feed: reference.run(filled(example, inputs, feed))

@@ -1,0 +1,114 @@
+"""Compare a repaired model with the module on the example, and far from it.
+
+The engine checks sizes close to the traced ones. Python code can also branch on a size, so this
+goes to the ends of each range, and across each bound that torch.export assumed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from onnxfix._budget import Budget
+from onnxfix._files import Document
+from onnxfix._findings import Finding, RefusalError, refused
+from onnxfix._report import Report
+from onnxfix._verify.compare import Tolerance
+from onnxfix._verify.lab import Lab
+from onnxfix._verify.runtime import RunError, Runtime
+from onnxfix.torch._arguments import Arguments
+from onnxfix.torch._exporters import Draft
+from onnxfix.torch._goal import Goal, Sizes
+from onnxfix.torch._reference import feed_of
+
+# An axis may always grow fourfold, and further while the inputs stay this small.
+GROWTH, LONGEST, MOST_ELEMENTS = 4, 2048, 2**16
+ADVICE = "compute with the sizes and not with Python numbers, or narrow the axis to where it holds"
+
+
+@dataclass
+class Sweep:
+    """Where the model and the module agreed."""
+
+    agreed: list[Sizes] = field(default_factory=list)
+    notes: list[Finding] = field(default_factory=list)
+    whole: bool = True
+
+
+def sweep(document: Document, model: ir.Model, goal: Goal, draft: Draft, report: Report) -> Sweep:
+    """Raises `RefusalError` at a wrong answer, or at an error that the report did not foretell."""
+    found, limits = Sweep(), {axis.name: axis for axis in report.axes}
+    with Runtime(document.weights_folder, Budget(), []) as runtime:
+        lab = Lab(document, runtime, Tolerance.for_model(document.model, None, None))
+        subject = lab.load(model)
+        for sizes, arguments, want in _trials(goal, draft, found.notes):
+            where = ", ".join(f"{name}={size}" for name, size in sizes.items()) or "the example"
+            try:
+                got = lab.run(subject, feed_of(arguments, draft.inputs, model))
+                why = lab.tolerance.first(subject.names, got, want)
+            except RunError as error:
+                why = str(error)
+                if any(not limits[n].accepts(size) for n, size in sizes.items() if n in limits):
+                    message = f"the module takes {where}, which is outside the model's limits"
+                    found.notes.append(Finding("narrower-than-module", None, "note", message))
+                    found.whole = False
+                    continue
+            if why:
+                message = f"at {where}, the result differs from the module: {why}"
+                raise RefusalError([refused("check-failed", None, message, ADVICE)])
+            found.agreed.append(sizes)
+    return found
+
+
+def _trials(
+    goal: Goal, draft: Draft, notes: list[Finding]
+) -> Iterator[tuple[Sizes, Arguments, list[np.ndarray]]]:
+    example = goal.sizes
+    if (want := goal.reference.answer(goal.example)) is not None:
+        yield example, goal.example, want
+    for name, rule in goal.roots.items():
+        size, assumed = example[name], _beyond_guards(goal, draft, name)
+        ends = (rule.low or 2, rule.high or size, 2 * size + 1, *assumed)
+        for target in sorted(set(ends) - {size}):
+            if not goal.allows(example | {name: target}):
+                continue
+            if not _is_affordable(goal, name, target):
+                if target in assumed:
+                    message = f"the exporter assumed {name} < {target}; more was too large to try"
+                    notes.append(Finding("untried-guard", None, "note", message))
+                continue
+            for sizes in goal.moves(example, name, goal.near(name, target)):
+                arguments = goal.at(sizes, fresh=True)
+                if (want := goal.reference.answer(arguments)) is not None:
+                    yield sizes, arguments, want
+                    break
+
+
+def _is_affordable(goal: Goal, name: str, size: int) -> bool:
+    shapes = goal.shapes(goal.sizes | {name: size}).values()
+    small = size <= LONGEST and sum(map(math.prod, shapes)) <= MOST_ELEMENTS
+    return small or size <= GROWTH * goal.sizes[name]
+
+
+def _beyond_guards(goal: Goal, draft: Draft, name: str) -> list[int]:
+    """The first sizes outside the range for which torch.export traced the module."""
+    exported = draft.program and draft.program.exported_program
+    if exported is None:
+        return []
+    traced = {node.name: node.meta.get("val") for node in exported.graph.nodes}
+    leaves = [traced.get(argument) for argument in exported.graph_signature.user_inputs]
+    sizes = []
+    for (leaf, axis), rule in goal.rules.items():
+        value = leaves[leaf]
+        dim = value.shape[axis] if isinstance(value, torch.Tensor) else None
+        if rule.name != name or not isinstance(dim, torch.SymInt):
+            continue
+        if (bounds := exported.range_constraints.get(dim.node.expr)) is not None:
+            sizes += [rule.root(int(bounds.lower) - 1)] if bounds.lower > 2 else []
+            sizes += [rule.root(int(bounds.upper)) + 1] if bounds.upper.is_Integer else []
+    return sizes
