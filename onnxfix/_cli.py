@@ -68,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
         dest="shapes",
         action="append",
         metavar="NAME:D0,D1,...",
-        help="the shape an input should accept; a dim is a number, a name or a multiple such as 16*h",
+        help="the shape an input should accept; each dim a number, a name, or such as 16*h",
     )
     add(
         "--range",

@@ -91,7 +91,7 @@ class Options:
         given = {name: value for name, value in keywords.items() if value is not None}
         limits = {f.name: given.pop(f.name) for f in fields(Budget) if f.name in given}
         for name, value in limits.items():
-            _check(isinstance(value, numbers.Real) and value > 0, f"{name} must be above 0")
+            _check(isinstance(value, numbers.Real) and float(value) > 0, f"{name} must be above 0")
         if isinstance(given.get("custom_ops"), str | os.PathLike):
             given["custom_ops"] = [given["custom_ops"]]
         return cls(**given, budget=Budget(**limits))
@@ -107,7 +107,9 @@ class Options:
             _check(is_size(size), f"the traced size of {name!r} must be 1 or more")
         for name in ("rtol", "atol"):
             value = getattr(self, name)
-            fine = value is None or (isinstance(value, numbers.Real) and 0 <= value < math.inf)
+            fine = value is None or (
+                isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
+            )
             _check(fine, f"{name} must be a number of 0 or more")
         _check(self.require in (None, "verified"), "require takes only 'verified'")
         _check(self.verify or not self.require, "'verified' cannot be required without the checks")

@@ -18,7 +18,8 @@ REACH = 200  # nodes searched behind an operand
 
 def behind(node: ir.Node, index: int) -> list[tuple[ir.Node, int]]:
     """The operands whose elements flow into this one, itself included."""
-    pending, visited = [(node, index)], {}
+    pending = [(node, index)]
+    visited: dict[tuple[ir.Node, int], ir.Node | None] = {}
     while pending and len(visited) < REACH:
         use = pending.pop()
         value = use[0].inputs[use[1]]
@@ -80,8 +81,8 @@ def reader(trace: Trace, symbol: Symbol) -> ir.Node | None:
         if result.origin is Origin.DATA:
             if fed and node.op_type in BROADCASTING.split():
                 return node
-        elif result.sizes is not None and any(symbol in size.atoms for size in result.sizes.flat):
-            tainted.add(node.outputs[0])
-        elif fed and result.sizes is not None and node.op_type not in ("Gather", "Slice"):
-            tainted.add(node.outputs[0])
+        elif result.sizes is not None:
+            computed = fed and node.op_type not in ("Gather", "Slice")
+            if computed or any(symbol in size.atoms for size in result.sizes.flat):
+                tainted.add(node.outputs[0])
     return None

@@ -45,12 +45,11 @@ def solve(
         missing = {c: [s for s in unknowns if s in c.gap.atoms and s not in table] for c in waiting}
         equation = min(waiting, key=lambda c: len(missing[c]))
         waiting.remove(equation)
-        *others, last = sorted(missing[equation], key=lambda s: s not in batch) or [None]
-        for symbol in others:
-            assert symbol is not None
-            table = _cross(table, symbol, 64 if symbol in batch and len(others) > 1 else 1024)
-        if last is not None:
-            table = _extend(table, last, equation.gap)
+        new = sorted(missing[equation], key=lambda s: s not in batch)
+        for symbol in new[:-1]:
+            table = _cross(table, symbol, 64 if symbol in batch and len(new) > 2 else 1024)
+        if new:
+            table = _extend(table, new[-1], equation.gap)
         table = _keep(table, holds([equation], table))
     if not table or not _rows(table):
         return []

@@ -136,6 +136,7 @@ def _as_sizes(op: Site, index: int) -> np.ndarray:
 def _compute(op: Site, shape: tuple[int, ...]) -> None:
     result, kind = op.results[0], op.node.op_type
     tensors = [op.tensor(index) for index in op.present()]
+    on_sizes: Callable[..., Size | None] | None
     if kind == "Cast":
         dtype = ir.DataType(op.attr("to")).numpy()
         on_arrays, on_sizes = (lambda a: a.astype(dtype)), None if dtype.kind == "b" else _same
@@ -154,8 +155,9 @@ def _compute(op: Site, shape: tuple[int, ...]) -> None:
     operands = np.broadcast_arrays(*(_as_sizes(op, index) for index in op.present()))
     sizes = np.empty(shape, object)
     for at in np.ndindex(shape):
-        elements = [operand[at] for operand in operands]
-        traced = None if known is None else known[at]
+        elements: list[Any] = [operand[at] for operand in operands]
+        size: Size | None
+        traced: Any = None if known is None else known[at]
         whole = traced is not None and traced % 1 == 0
         if traced is not None and whole and all(e.number is not None for e in elements):
             size = Size.of(traced)

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from onnxfix._analysis import rules, values
 from onnxfix._analysis.dims import Dim
-from onnxfix._analysis.sizes import Kind, Size, Source
 from onnxfix._analysis.site import RULES, Site, UnderivableError
+from onnxfix._analysis.sizes import Kind, Size, Source
 from onnxfix._analysis.trace import Place, Reading, Tensor, Trace
 from onnxfix._findings import label
 
@@ -64,7 +64,8 @@ def _close(trace: Trace) -> None:
     for symbol, (node, _, _) in trace.opens.items():
         if solver.size(Size.of(symbol)).symbol is not symbol:
             continue
-        free = {s.name for gap in solver.pending(symbol) for s in gap.symbols if s.kind is Kind.FREE}
+        partners = (s for gap in solver.pending(symbol) for s in gap.symbols)
+        free = {s.name for s in partners if s.kind is Kind.FREE}
         if free and choices is not None:
             message = f"{symbol.traced} or another number must follow {' and '.join(sorted(free))}"
             choices.ask("ambiguous-size", node, message, ["fixed"])

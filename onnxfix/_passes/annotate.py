@@ -26,7 +26,7 @@ def set_dims(value: ir.Value, dims: Dims | None) -> None:
 
 def set_inputs(model: ir.Model, shapes: Mapping[str, Dims | None]) -> None:
     for value in model.graph.inputs:
-        if value.name in shapes:
+        if value.name and value.name in shapes:
             set_dims(value, shapes[value.name])
 
 

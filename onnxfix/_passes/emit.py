@@ -40,7 +40,8 @@ def least_opset(repair: Repair) -> int:
 
 def _vector(items: Sequence[Size]) -> Expr:
     pieces: list[Expr] = []
-    for static, run in itertools.groupby(items, lambda size: size.number is not None):
+    for static, group in itertools.groupby(items, lambda size: size.number is not None):
+        run = list(group)
         pieces += [const([s.number for s in run], np.int64)] if static else map(_size, run)
     if len(pieces) < 2:
         return pieces[0] if pieces else const([], np.int64)

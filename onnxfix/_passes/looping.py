@@ -71,6 +71,7 @@ def loop_over_rows(
             stacked[position] = _typed(emitter, first, value), shape
     body.outputs.append(_typed(emitter, const(True), going))
     for value in carried:
+        assert value.type is not None
         body.inputs.append(ir.Value(name=emitter.fresh("list"), type=ir.SequenceType(value.type)))
         body.outputs.append(emitter.node("SequenceInsert", [body.inputs[-1], value]).outputs[0])
         body.outputs[-1].type = body.inputs[-1].type

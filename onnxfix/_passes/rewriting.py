@@ -23,7 +23,7 @@ class _ApplyEdit(RewriteRuleClassBase):
         super().__init__(name="onnxfix")
         self._signature, self._edits, self._emitter = signature, edits, emitter
 
-    def pattern(self, op: Any) -> Any:  # type: ignore[override]
+    def pattern(self, op: Any) -> Any:
         domain, op_type, count = self._signature
         return getattr(op, op_type)(
             _domain=domain,
@@ -35,7 +35,7 @@ class _ApplyEdit(RewriteRuleClassBase):
     def check(self, context: Any, **_: Any) -> bool:  # type: ignore[override]
         return context.root in self._edits and _signature(context.root) == self._signature
 
-    def rewrite(self, op: Any, output0: ir.Value, **_: Any) -> Sequence[ir.Value]:  # type: ignore[override]
+    def rewrite(self, op: Any, output0: ir.Value, **_: Any) -> Sequence[ir.Value]:
         # The nodes go through the emitter and not through `op`, which would lose their names and
         # could not share sizes between matches.
         node = output0.producer()

@@ -22,7 +22,7 @@ def raise_opset(model: ir.Model, opset: int) -> ir.Model:
         if value.const_value is not None and value.const_value.nbytes > 1024:
             weights[name] = (value.const_value, value.is_graph_input())
             value.shape, value.type = (
-                ir.Shape(value.const_value.shape),
+                ir.Shape(value.const_value.shape.numpy()),
                 ir.TensorType(value.const_value.dtype),
             )
             del hollow.graph.initializers[name]

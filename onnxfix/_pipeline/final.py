@@ -135,6 +135,7 @@ class _Examiner:
 
     def examine(self) -> None:
         job, oracles, request = self.attempt.job, self.oracles, self.attempt.request
+        feeds: list[tuple[Sizes, Feed]]
         feeds = [(sizes, job.feed(oracles.binding, sizes)) for sizes in self.prober.probes()]
         if job.expected:
             feeds.append(self._given_feed())
@@ -170,9 +171,8 @@ class _Examiner:
                     sizes[name] = job.samples[value].shape[position] // term.factor
         for name, shape in self.oracles.binding.shapes(sizes).items():
             if name not in job.samples or shape not in (None, job.samples[name].shape):
-                raise InputError(
-                    f"to be compared with expect, inputs must hold {name!r} as {listed(shape or ())}"
-                )
+                wanted = f"{name!r} as {listed(shape or ())}"
+                raise InputError(f"to be compared with expect, inputs must hold {wanted}")
         return sizes, dict(job.samples)
 
     def _run_all(self, feeds: list[tuple[Sizes, Feed]]) -> list[Run]:
@@ -236,7 +236,7 @@ class _Examiner:
             return False
         name = grown[0]
         self.limits[name] = replace(self.limits[name], max=traced[name])
-        message = f"positions run off a table at {name}={sizes[name]}, so only the traced size is vouched for"
+        message = f"positions run off a table at {name}={sizes[name]}; the traced size is safe"
         self.evidence.notes.append(Finding("limit", node.name, "note", message))
         return job.options.verify
 

@@ -125,7 +125,7 @@ class Oracles:
         if why is None and telling:
             return original
         if why is not None and (
-            not self.candidate.edited and axis.declared or self._coupled(rows, tolerance)
+            (not self.candidate.edited and axis.declared) or self._coupled(rows, tolerance)
         ):
             return False
         feeds = [rows.pick(run.feed, count, [row] * group) for row in range(count)]
@@ -165,7 +165,7 @@ class Oracles:
             parts = [answer[index] for answer in answers]
             sizes = enumerate(self.trace.sizes(value) or ())
             axis = next((a for a, size in sizes if batch in size.atoms), None)
-            if value.name in self.candidate.ragged:
+            if value.name and value.name in self.candidate.ragged:
                 axis = self.candidate.ragged[value.name]
                 owners = np.repeat(range(len(parts)), [part.shape[axis] for part in parts])
                 if not np.array_equal(next(indices), owners):
@@ -184,7 +184,7 @@ class Oracles:
     def padding(self, name: str, sizes: Sizes) -> bool:
         """Compare a shorter input with the original on the same input, padded.
 
-        That is an answer where the original ignores what follows: behind a mask, or by being causal.
+        That is an answer where the original ignores what follows, by a mask or by being causal.
         """
         lab, sampler, short = self.job.lab, self.job.sampler, sizes[name]
         symbol = self.binding.symbols[name]
@@ -222,7 +222,7 @@ class Oracles:
             strict = Tolerance(lab.tolerance.rtol / 100, lab.tolerance.atol)
             agreed.append(all(strict.difference(other, first) is None for other in others))
             if agreed[-1] and (why := lab.tolerance.difference(result, first)):
-                message = f"{output!r} differs from the original's answer for the same input, padded: {why}"
+                message = f"{output!r} differs from the original's on the same input, padded: {why}"
                 raise self.refusal(None, {name: short}, message)
         return all(agreed)
 

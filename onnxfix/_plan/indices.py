@@ -41,7 +41,7 @@ def strides(dim: Dim) -> list[Size]:
 
 def caches(trace: Trace) -> list[tuple[Size, Size]]:
     """`(past, new)` for each input length to which something is appended, as to a KV cache."""
-    found = {}
+    found: dict[tuple[Size, Size], None] = {}
     for value in trace.model.graph.outputs:
         for dim in trace.shape(value) or ():
             past = dim.parts[0].size if len(dim.parts) == 2 else None
@@ -62,9 +62,10 @@ def plan(trace: Trace, choices: Choices, uses: IndexUses) -> Repair:
             continue
         if not size.has(Kind.FREE):
             _after_cache(trace, repair, indexing)
-        elif all(symbol.recorded for symbol in size.symbols):
-            if (positions := _fixed_positions(trace, choices, indexing)) is not None:
-                picked[size].append((indexing, positions))
+            continue
+        known = all(symbol.recorded for symbol in size.symbols)
+        if known and (positions := _fixed_positions(trace, choices, indexing)) is not None:
+            picked[size].append((indexing, positions))
     for size, group in picked.items():
         covered = {int(p) % size.traced for _, positions in group for p in positions}
         if len(covered) == size.traced > NEAR and len(group) > 1:

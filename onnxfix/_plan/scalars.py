@@ -75,7 +75,7 @@ def plan(trace: Trace, choices: Choices, rebuilt: list[Use]) -> Repair:
         ramps.setdefault(use.node, []).extend(Mark(size, "position") for size in use.ramps)
     marks: dict[ir.Value, dict[Mark, int]] = {}
     for node in trace.nodes:
-        own = {mark: REACH["position"] for mark in ramps.get(node, ())}
+        own = dict.fromkeys(ramps.get(node, ()), REACH["position"])
         if node.op_type in PASSES_THROUGH:
             for value in node.inputs if node.op_type in MIXERS else node.inputs[:1]:
                 for mark, reach in marks.get(value, {}).items() if value is not None else ():

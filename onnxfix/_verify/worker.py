@@ -97,7 +97,7 @@ class Worker:
 def _onnx_extension() -> Any:
     """onnx's compiled part alone. The whole package takes longer to import than most repairs."""
     name, package = "onnx.onnx_cpp2py_export", importlib.util.find_spec("onnx")
-    folders = package and package.submodule_search_locations
+    folders = package.submodule_search_locations if package else None
     spec = importlib.machinery.PathFinder.find_spec(name, folders)
     if name not in sys.modules and spec is not None and spec.loader is not None:
         module = importlib.util.module_from_spec(spec)

@@ -45,8 +45,8 @@ def _settle_cover(op: Site, dim: Dim, component: int | None) -> None:
         steps = np.unique(np.diff(table, axis=axis))
         if len(steps) == 1 and steps[0]:
             runs.append((abs(int(steps[0])), count))
-    step, count = max(runs, key=lambda run: run[0], default=(0, None))
-    if count is None or not count.size.has(Kind.OPEN):
+    step, count = max(runs, key=lambda run: run[0], default=(0, Dim.of(0)))
+    if not count.size.has(Kind.OPEN):
         return
     if 0 <= table.min() < step and table.max() + step >= size.traced:
         first = int(table.max()) - (count.traced - 1) * step

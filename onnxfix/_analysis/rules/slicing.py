@@ -251,10 +251,10 @@ def split(op: Site) -> None:
 
 def _split_lengths(op: Site, dim: Dim, count: int) -> list[Dim]:
     if not op.has(1) and op.attr("split") is None:
-        if len(dim.parts) == count and len({part.traced for part in dim.parts}) == 1:
-            if op.repairing and len(set(dim.parts)) > 1:
-                op.trace.noted("even-split")[op.node] = dim.parts
-                return list(dim.parts)
+        even = len(dim.parts) == count and len({part.traced for part in dim.parts}) == 1
+        if even and op.repairing and len(set(dim.parts)) > 1:
+            op.trace.noted("even-split")[op.node] = dim.parts
+            return list(dim.parts)
         length = ceil_div(dim.size, count) if op.opset >= 18 else dim.size // count
         if op.opset < 18:
             op.solver.require(length * count, dim.size, True, op.node)
@@ -267,8 +267,8 @@ def _split_lengths(op: Site, dim: Dim, count: int) -> list[Dim]:
         points = [cut_point(op, dim, edge, f"cut{k}") for k, edge in enumerate(edges[:-1])]
         bounds = itertools.pairwise([Size.of(0), *points, dim.size])
         lengths = [_between(dim, first, last, 1) for first, last in bounds]
-        for length in lengths:
-            op.at_least(length.size, 1)
+        for part in lengths:
+            op.at_least(part.size, 1)
     else:
         lengths = [Dim(size) for size in held]
         op.equal(dim, sum(held, Size.of(0)))

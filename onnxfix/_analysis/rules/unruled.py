@@ -31,7 +31,9 @@ def observed(op: Site) -> None:
         for index in op.present()
         if (shape := op.tensor(index).shape)
         and shape[0].traced == first[0].traced
-        and (index in shapes or 1 < len(shape) <= len(first) and shape[1].traced == first[1].traced)
+        and (
+            index in shapes or (1 < len(shape) <= len(first) and shape[1].traced == first[1].traced)
+        )
     ]
     lane = op.lane(*((index, 0) for index in rows))
     for index, numbers in enumerate(seen):

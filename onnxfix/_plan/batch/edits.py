@@ -36,8 +36,8 @@ class _Batcher:
         graph = trace.model.graph
         self.trace, self.rows, self.repair = trace, batch, Repair("batch")
         self.batch = ceil_div(batch, batch.traced)
-        self.inputs = {v: inputs[v.name] for v in graph.inputs if v.name in inputs}
-        self.outputs = {v: outputs[v.name] for v in graph.outputs if v.name in outputs}
+        self.inputs = {v: inputs[v.name or ""] for v in graph.inputs if v.name in inputs}
+        self.outputs = {v: outputs[v.name or ""] for v in graph.outputs if v.name in outputs}
         self.placement = Placement(trace, {v: Layout(a) for v, a in self.inputs.items()})
         self.placement.solve({value: Layout(axis) for value, axis in self.outputs.items()})
         self.grouped = batch.traced > 1

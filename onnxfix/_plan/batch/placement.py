@@ -168,7 +168,7 @@ class Placement:
         return options
 
     def _follow_evident(self, node: ir.Node, lanes: list[Lane]) -> None:
-        """Track the axis that is plainly the batch: from an input, or by an operator's definition."""
+        """Track the axis that is plainly the batch: an input's, or a recurrent operator's."""
         taken = [
             lane
             for lane in lanes

@@ -1,0 +1,383 @@
+"""Sequence lengths and image sizes: what is followed, what is rebuilt and what must stay."""
+
+import json
+
+import numpy as np
+import pytest
+from onnx.printer import to_text
+
+import onnxfix
+from tests.helpers import (
+    END,
+    assert_repaired,
+    codes,
+    dims,
+    evidence,
+    feed,
+    graph,
+    refusal,
+    run,
+    weights,
+)
+
+FIRES, STAYS = [], []
+
+
+def fires(code):
+    return lambda build: FIRES.append(pytest.param(build, code, id=build.__name__)) or build
+
+
+def stays(code):
+    """The model looks like one with that fault, and is not."""
+    return lambda build: STAYS.append(pytest.param(build, code, id=build.__name__)) or build
+
+
+def scores(seq, step, **constants):
+    body = f"k = Transpose<perm=[0,2,1]>(x)  s = MatMul(x, k)  {step}  p = Softmax(m)  y = MatMul(p, x)"
+    return graph([1, seq, 4], body, **constants)
+
+
+@fires("baked-reshape")
+def tokens_and_back(batch=1, height=8, width=8):
+    body = "t = Reshape(x, flat)  p = Softmax(t)  y = Reshape(p, back)"
+    shape = [batch, 2, height, width]
+    return graph(shape, body, flat=[batch, 2, height * width], back=shape)
+
+
+@fires("baked-reshape")
+def strided(seq=12):
+    body = """c = Conv<strides=[2], pads=[1,1]>(x, w)
+        p = MaxPool<kernel_shape=[2], strides=[2], ceil_mode=1>(c)
+        u = ConvTranspose<strides=[3]>(p, w)  s = Slice(u, one, end, two, two)  y = Reshape(s, flat)"""
+    count = 3 * (((seq + 1) // 2 + 1) // 2) // 2
+    return graph(
+        [1, 2, seq], body, w=weights(2, 2, 3), one=[1], end=[END], two=[2], flat=[2 * count]
+    )
+
+
+@fires("baked-reshape")
+def lengths_that_were_equal(seq=6, past=6):
+    body = "t = Transpose(k)  s = MatMul(x, t)  f = Reshape(s, flat)  y = Reshape(f, back)"
+    inputs = f"float[{seq},4] x, float[{past},4] k"
+    return graph(inputs, body, flat=[seq * past], back=[1, seq, past])
+
+
+@fires("folded-constant")
+def cache(seq=4, past=8):
+    mask = np.triu(np.full((seq, past + seq), -1e4), past + 1)
+    body = """all = Concat<axis=0>(k, x)  t = Transpose(all)  s = MatMul(x, t)  m = Add(s, mask)
+        p = Softmax(m)  y = MatMul(p, all)"""
+    return graph(f"float[{seq},4] x, float[{past},4] k", body, "float y, float all", mask=mask)
+
+
+@fires("baked-size")
+def resize_to_skip(height=8, width=8):
+    body = """p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)  u = Resize(p, "", "", sizes)
+        y = Add(u, x)"""
+    return graph([1, 2, height, width], body, sizes=[1, 2, height, width])
+
+
+@stays("baked-size")
+def resize_into_a_fixed_layer(height=8, width=8):
+    body = 'u = Resize(x, "", "", sizes)  f = Flatten(u)  y = Gemm(f, w)'
+    return graph([1, 2, height, width], body, sizes=[1, 2, 4, 4], w=weights(32, 3))
+
+
+@fires("baked-size")
+def split_where_it_was_joined(seq=6, past=6):
+    body = "c = Concat<axis=0>(k, x)  s = Softmax<axis=0>(c)  old, y = Split(s, parts)"
+    return graph(f"float[{seq},4] x, float[{past},4] k", body, parts=[past, seq])
+
+
+@fires("baked-size")
+def causal_convolution(seq=12):
+    body = "c = Conv<pads=[2,2]>(x, w)  s = Slice(c, zero, end, two)  y = Add(s, x)"
+    return graph([1, 2, seq], body, w=weights(2, 2, 3), zero=[0], end=[seq], two=[2])
+
+
+@stays("baked-size")
+def first_steps(seq=12):
+    return graph([1, seq], "y = Slice(x, zero, two, one)", zero=[0], two=[2], one=[1])
+
+
+@fires("baked-size")
+def tiled_to_the_length(seq=12):
+    body = "m = ReduceMax(x, one)  t = Tile(m, repeats)  y = Concat<axis=2>(x, t)"
+    return graph([1, seq, 3], body, one=[1], repeats=[1, seq, 1])
+
+
+@fires("baked-size")
+def padded_to_a_multiple(seq=13):
+    body = "p = Pad(x, pads)  r = Reshape(p, blocks)  y = Softmax(r)"
+    return graph([1, seq], body, pads=[0, 0, 0, -seq % 5], blocks=[1, -(-seq // 5), 5])
+
+
+@fires("whole-map-pool")
+def pool_over_the_map(height=8, width=8):
+    return graph([1, 2, height, width], f"y = AveragePool<kernel_shape=[{height},{width}]>(x)")
+
+
+@fires("whole-map-pool")
+def pool_over_an_axis_that_is_settled_later(seq=12):
+    body = f"r = Gather<axis=2>(x, backward)  y = MaxPool<kernel_shape=[{seq}]>(r)"
+    return graph([1, 2, seq], body, backward=np.arange(seq)[::-1].copy())
+
+
+@stays("whole-map-pool")
+def pool_with_a_window(height=8, width=8):
+    return graph([1, 2, height, width], "y = AveragePool<kernel_shape=[2,2], strides=[2,2]>(x)")
+
+
+@fires("folded-constant")
+def position_ids(seq=12):
+    body = "p = Gather(table, ids)  y = Add(x, p)"
+    return graph([1, seq, 4], body, table=weights(64, 4), ids=np.arange(seq)[None] + 2)
+
+
+@fires("folded-constant")
+def causal_mask(seq=12):
+    return scores(seq, "m = Where(mask, s, low)", mask=np.tri(seq, dtype=bool), low=-1e4)
+
+
+@fires("folded-constant")
+def band_mask(seq=12):
+    far = abs(np.arange(seq)[:, None] - np.arange(seq)) > 2
+    return scores(seq, "m = Add(s, mask)", mask=far * -1e4)
+
+
+@fires("folded-constant")
+def bias_by_distance(seq=12):
+    return scores(seq, "m = Add(s, b)", b=abs(np.arange(seq)[:, None] - np.arange(seq)) * -0.25)
+
+
+@fires("folded-constant")
+def sinusoids(seq=12):
+    angles = np.arange(seq)[:, None] / 100 ** (np.arange(4) / 4)
+    return graph([1, seq, 8], "y = Add(x, t)", t=np.hstack([np.sin(angles), np.cos(angles)]))
+
+
+@fires("folded-constant")
+def rotary(seq=12):
+    angles = np.tile(np.arange(seq)[:, None] / 10000 ** (np.arange(4) / 4), 2)
+    body = "a = Mul(x, cos)  n = Tanh(x)  b = Mul(n, sin)  y = Add(a, b)"
+    return graph([1, seq, 8], body, cos=np.cos(angles), sin=np.sin(angles))
+
+
+@fires("folded-constant")
+def grids_of_two_levels(height=8, width=8):
+    levels = [(height // k, width // k, k) for k in (1, 2)]
+    grid = np.hstack([np.mgrid[:h, :w].reshape(2, -1) + 0.5 for h, w, _ in levels])
+    steps = np.hstack([np.full(h * w, 8.0 * k) for h, w, k in levels])
+    body = """p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)  a = Reshape(x, flat)
+        b = Reshape(p, flat)  c = Concat<axis=2>(a, b)  g = Add(c, grid)  y = Mul(g, steps)"""
+    return graph([1, 2, height, width], body, flat=[1, 2, -1], grid=grid, steps=steps)
+
+
+@fires("folded-constant")
+def scatter_table(seq=12):
+    where = np.stack([np.arange(seq), np.ones(seq, np.int64)], axis=1)
+    body = "s = ReduceSum<keepdims=0>(x, one)  y = ScatterND(x, where, s)"
+    return graph([seq, 3], body, one=[1], where=where)
+
+
+@fires("folded-constant")
+def linspace(seq=12):
+    return graph([1, seq], "y = Add(x, ramp)", ramp=np.linspace(-1, 1, seq)[None])
+
+
+@stays("folded-constant")
+def bias_as_wide_as_the_length(seq=12):
+    return graph([1, seq, 12], "y = Add(x, bias)", bias=weights(12))
+
+
+@fires("baked-index")
+def last_step(seq=12):
+    return graph([1, seq, 3], "y = Gather<axis=1>(x, last)", last=seq - 1)
+
+
+@stays("baked-index")
+def first_step(seq=12):
+    return graph([1, seq, 3], "y = Gather<axis=1>(x, first)", first=0)
+
+
+@fires("baked-index")
+def offsets_into_flattened_channels(seq=12):
+    body = "f = Reshape(x, flat)  i = Add(at, offsets)  y = Gather(f, i)"
+    return graph(f"float[3,{seq}] x, int64[3] at", body, flat=[-1], offsets=np.arange(3) * seq)
+
+
+@fires("size-in-scalar")
+def mean_by_division(seq=12):
+    return graph([1, seq, 3], "s = ReduceSum(x, one)  y = Mul(s, k)", one=[1], k=1 / seq)
+
+
+@stays("size-in-scalar")
+def scalar_that_equals_the_length(seq=12):
+    return graph([1, seq, 3], "y = Mul(x, k)", k=12.0)
+
+
+@fires("unrolled-frames")
+def framing(seq=16):
+    starts = range(0, seq - 3, 2)
+    cuts = "".join(
+        f"s{k} = Slice(x, a{k}, b{k}, one)  u{k} = Unsqueeze(s{k}, one) " for k in starts
+    )
+    bounds = {f"{end}{k}": [k + 4 * (end == "b")] for k in starts for end in "ab"}
+    body = f"{cuts} y = Concat<axis=1>({', '.join(f'u{k}' for k in starts)})"
+    return graph([1, seq], body, one=[1], **bounds)
+
+
+@fires("same-padding")
+def same_padding(seq=12):
+    model = graph(
+        [1, 2, seq], f"y = Conv<strides=[2], pads=[{seq % 2},1]>(x, w)", w=weights(2, 2, 3)
+    )
+    model.producer_name = "tf2onnx"
+    return model
+
+
+@stays("same-padding")
+def even_padding(seq=12):
+    return graph([1, 2, seq], "y = Conv<strides=[2], pads=[1,1]>(x, w)", w=weights(2, 2, 3))
+
+
+@pytest.mark.parametrize(("build", "code"), FIRES)
+def test_rule_fires(build, code):
+    assert code in codes(assert_repaired(build)[1])
+
+
+@pytest.mark.parametrize(("build", "code"), STAYS)
+def test_rule_does_not_fire(build, code):
+    assert code not in codes(assert_repaired(build)[1])
+
+
+def learned_positions(batch=1, seq=12):
+    return graph([batch, seq, 4], "y = Add(x, table)", table=weights(64, 4)[None, :seq])
+
+
+def test_a_learned_table_is_sliced_and_fails_loudly_beyond():
+    fixed, report = assert_repaired(learned_positions, [{"batch": 3, "seq": 7}])
+    recorded = json.loads({p.key: p.value for p in fixed.metadata_props}["onnxfix"])
+    assert report.axes[1].limits.max == recorded["axes"][1]["limits"]["max"] == 12
+    with pytest.raises(Exception, match="requires seq <= 12"):
+        run(fixed, feed(fixed, batch=2, seq=13))
+
+
+def test_a_range_beyond_a_limit_is_refused():
+    assert refusal(learned_positions, ranges={"seq": (1, 20)})[0].code == "outside-limits"
+
+
+def test_pads_that_may_have_been_same_limit_the_size():
+    def build(batch=1, height=8, width=8):
+        body = "y = Conv<strides=[2,2], pads=[0,0,1,1]>(x, w)"
+        return graph([batch, 2, height, width], body, w=weights(2, 2, 3, 3))
+
+    fixed, report = assert_repaired(build)
+    assert report.axes[1].limits.multiple_of == 2
+    with pytest.raises(Exception, match="onnxfix requires"):
+        run(fixed, feed(fixed, batch=2, height=9, width=8))
+
+
+def test_a_healthy_model_with_a_limit_is_explained_and_not_changed():
+    body = """d = Conv<strides=[4]>(x, w)  u = ConvTranspose<strides=[4]>(d, w)  s = Add(u, x)
+        y = Conv(s, wide)"""
+    shape, constants = ["batch", 2, "seq"], {"w": weights(2, 2, 4), "wide": weights(1, 2, 9)}
+    model = graph(shape, body, "float[batch,1,frames] y", **constants)
+    fixed, report = onnxfix.repair_with_report(model)
+    assert report.outcome == "unchanged"
+    assert list(map(to_text, fixed.graph.node)) == list(map(to_text, model.graph.node))
+    assert str(report.axes[1].limits) == "a multiple of 4, at least 12"
+
+
+def unrolled_cell(seq=4):
+    steps = "".join(
+        f"x{k} = Gather<axis=1>(x, i{k})  s{k} = Add(h{k}, x{k})  h{k + 1} = Tanh(s{k}) "
+        for k in range(seq)
+    )
+    indices = {f"i{k}": k for k in range(seq)}
+    return graph([1, seq, 3], f"{steps} y = Identity(h{seq})", h0=weights(3), **indices)
+
+
+def flatten_into_gemm(batch=1, height=4, width=4):
+    body = "f = Reshape(x, flat)  y = Gemm(f, w)"
+    count = 2 * height * width
+    return graph([batch, 2, height, width], body, flat=[-1, count], w=weights(count, 3))
+
+
+def position_grid(height=4, width=4):
+    body = "f = Reshape(x, flat)  y = Add(f, table)"
+    return graph([1, 2, height, width], body, flat=[1, 2, -1], table=weights(2, height * width))
+
+
+def pyramid_pool(seq=12):
+    body = f"""p = AveragePool<kernel_shape=[{seq // 3}], strides=[{seq // 3}]>(x)
+        u = Resize(p, "", "", sizes)  y = Add(u, x)"""
+    return graph([1, 2, seq], body, sizes=[1, 2, seq])
+
+
+def window_function(seq=12):
+    return graph([1, seq], "y = Mul(x, window)", window=np.hanning(seq)[None])
+
+
+def cut_near_both_ends(seq=3):
+    return graph([1, seq], "y = Slice(x, one, end, one)", one=[1], end=[END])
+
+
+@pytest.mark.parametrize(
+    ("build", "code"),
+    [
+        (unrolled_cell, "unrolled-loop"),
+        (flatten_into_gemm, "fixed-size"),
+        (position_grid, "folded-constant"),
+        (pyramid_pool, "adaptive-pool"),
+        (window_function, "folded-constant"),
+        (cut_near_both_ends, "ambiguous-cut"),
+    ],
+)
+def test_what_the_file_cannot_say_is_refused(build, code):
+    assert refusal(build, batch="none")[0].code == code
+
+
+def test_a_declared_flatten_that_deals_one_image_into_rows_is_refused():
+    model = graph(
+        ["batch", 2, "height", "width"],
+        "f = Reshape(x, flat)  y = Gemm(f, w)",
+        "float[rows,3] y",
+        flat=[-1, 32],
+        w=weights(32, 3),
+    )
+    assert refusal(model)[0].code == "fixed-size"
+
+
+def test_a_refusal_gives_the_flags_that_succeed():
+    assert refusal(flatten_into_gemm)[1].suggestion == ("--shape", "x:batch,2,4,4")
+
+
+def test_a_listed_choice_settles_a_refusal():
+    finding = refusal(pyramid_pool, batch="none")[0]
+    assert finding.choices == ("window", "adaptive")
+    assert_repaired(pyramid_pool, [{"seq": 21}], assume={finding.id: "adaptive"})
+
+
+def test_a_reference_settles_a_refusal():
+    report = assert_repaired(cut_near_both_ends, reference=lambda arrays: arrays["x"][:, 1:])[1]
+    assert evidence(report) == {"seq": "verified"}
+
+
+def test_expected_outputs_verify_or_refuse():
+    x = weights(1, 9, 3)
+    right = {"inputs": {"x": x}, "expect": {"y": x.mean(1, keepdims=True)}}
+    assert evidence(assert_repaired(mean_by_division, **right)[1]) == {"seq": "verified"}
+    wrong = right | {"expect": {"y": x.max(1, keepdims=True)}}
+    assert refusal(mean_by_division, batch="none", **wrong)[0].code == "check-failed"
+
+
+def test_a_causal_model_is_verified_on_a_prefix():
+    assert evidence(assert_repaired(causal_mask)[1]) == {"seq": "verified"}
+
+
+def test_without_an_answer_an_axis_is_inferred_and_can_be_required():
+    fixed, report = assert_repaired(band_mask)
+    assert evidence(report) == {"seq": "inferred"}
+    assert dims(fixed.graph.output[0]) == [1, "seq", 4]
+    assert refusal(band_mask, batch="none", require="verified")[0].code == "not-verified"
