@@ -40,7 +40,8 @@ def _analyse(model: ir.Model, reading: Reading, foreseen: dict[Place, Dim]) -> T
         shape = reading.inputs.get(value.name or "")
         trace.tensors[value] = Tensor(shape)
         for dim in shape or ():
-            trace.see(dim)
+            for seen in (dim, *map(Dim.of, dim.size.symbols)):
+                trace.see(seen)
     _walk(trace, model.graph)
     _apply_defaults(trace)
     _close(trace)

@@ -107,7 +107,8 @@ class Oracles:
             if original
             else lab.load(self.candidate.unbatched or self.subject.model)
         )
-        group = axis.traced or 1
+        squeezes = any(finding.code == "bare-squeeze" for finding in self.candidate.findings)
+        group = axis.traced or 1 + squeezes  # the original would squeeze a single row away
         if count == group == 1:
             return False
         rows = by_row.Rows(lab, source, group, self.request.batch_axes)
@@ -209,6 +210,8 @@ class Oracles:
         for index, (output, result, shape) in enumerate(
             zip(self.subject.names, got, shapes, strict=True)
         ):
+            if self.trace.tensors[self.trace.model.graph.outputs[index]].origin is Origin.SHAPES:
+                continue
             arrays = [run[index] for run in padded if index < len(run)]
             if (
                 shape is None
@@ -224,7 +227,7 @@ class Oracles:
             if agreed[-1] and (why := lab.tolerance.difference(result, first)):
                 message = f"{output!r} differs from the original's on the same input, padded: {why}"
                 raise self.refusal(None, {name: short}, message)
-        return all(agreed)
+        return bool(agreed) and all(agreed)
 
     def _padded(self, feed: Feed, masks: set[str | None], seed: int) -> Feed:
         filler = self.job.feed(self.binding, {}, seed)

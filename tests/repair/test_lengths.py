@@ -33,7 +33,8 @@ def stays(code):
 
 
 def scores(seq, step, **constants):
-    body = f"k = Transpose<perm=[0,2,1]>(x)  s = MatMul(x, k)  {step}  p = Softmax(m)  y = MatMul(p, x)"
+    body = f"""k = Transpose<perm=[0,2,1]>(x)  s = MatMul(x, k)  {step}
+        p = Softmax(m)  y = MatMul(p, x)"""
     return graph([1, seq, 4], body, **constants)
 
 
@@ -48,7 +49,8 @@ def tokens_and_back(batch=1, height=8, width=8):
 def strided(seq=12):
     body = """c = Conv<strides=[2], pads=[1,1]>(x, w)
         p = MaxPool<kernel_shape=[2], strides=[2], ceil_mode=1>(c)
-        u = ConvTranspose<strides=[3]>(p, w)  s = Slice(u, one, end, two, two)  y = Reshape(s, flat)"""
+        u = ConvTranspose<strides=[3]>(p, w)  s = Slice(u, one, end, two, two)
+        y = Reshape(s, flat)"""
     count = 3 * (((seq + 1) // 2 + 1) // 2) // 2
     return graph(
         [1, 2, seq], body, w=weights(2, 2, 3), one=[1], end=[END], two=[2], flat=[2 * count]

@@ -1,0 +1,44 @@
+"""Inputs that are declared dynamic over a graph that is not, and the shapes that are saved."""
+
+import onnxfix
+from tests.helpers import assert_answers, codes, dims, graph, refusal, weights
+
+
+def test_the_traced_sizes_are_recovered_and_every_fault_is_found_at_its_cause():
+    body = """[heads] h = Reshape(x, split)  [act] t = Tanh(h)  [merge] y = Reshape(t, merged)"""
+    model = graph(["batch", "seq", 8], body, "float[n,8] y", split=[2, 5, 2, 4], merged=[10, 8])
+    report = onnxfix.diagnose(model)
+    assert report.outcome == "faulty"
+    assert [finding.node for finding in report.faults] == ["heads", "merge"]
+    assert {axis.name: axis.traced for axis in report.axes} == {"batch": 2, "seq": 5}
+
+
+def test_traced_sizes_that_lead_to_different_repairs_are_asked_for():
+    body = "f = Reshape(x, flat)  y = Reshape(f, back)"
+    model = graph(["batch", "a", "b"], body, "float[p,q,r,s] y", flat=[-1], back=[2, 2, 3, 5])
+    finding = refusal(model)[0]
+    assert "--traced" in finding.advice or "--assume" in finding.advice
+
+
+def test_one_name_no_longer_stands_for_two_sizes():
+    model = graph(["n", 3], "y = Concat<axis=0>(x, x)", "float[n,3] y")
+    fixed, report = onnxfix.repair_with_report(model)
+    assert codes(report) == {"stale-annotation"}
+    assert dims(fixed.graph.output[0]) == ["2*n", 3]
+
+
+def test_a_minus_one_that_swallows_the_batch():
+    model = graph(["batch", 2, 3], "y = Reshape(x, flat)", "float[1,6] y", flat=[1, -1])
+    x = weights(4, 2, 3)
+    assert_answers(onnxfix.repair(model), {"x": x}, [x.reshape(4, 6)])
+
+
+def test_a_minus_one_that_is_the_batch_is_healthy():
+    model = graph(["batch", 2, 3], "y = Reshape(x, flat)", "float[batch,6] y", flat=[-1, 6])
+    assert onnxfix.diagnose(model).outcome == "unchanged"
+
+
+def test_a_squeeze_without_axes_keeps_a_batch_of_one():
+    model = graph(["batch", 1, 3], "y = Squeeze(x)", "float[batch,3] y")
+    x = weights(1, 1, 3)
+    assert_answers(onnxfix.repair(model), {"x": x}, [x[:, 0]])
