@@ -1,8 +1,8 @@
 """PyTorch exports that are dynamic as asked, or say why not."""
 
-import importlib.util
+from importlib.util import find_spec as _find_spec
 
-if importlib.util.find_spec("torch") is None:
+if _find_spec("torch") is None:
     raise ModuleNotFoundError(
         "onnxfix.torch needs PyTorch; install it with: pip install 'onnxfix[torch]'", name="torch"
     )

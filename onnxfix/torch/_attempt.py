@@ -15,11 +15,14 @@ from onnxfix._findings import RefusalError, refused
 from onnxfix._options import Options
 from onnxfix._pipeline import handover
 from onnxfix._report import Axis, Report
+from onnxfix._verify.compare import Tolerance
+from onnxfix._verify.lab import Lab
+from onnxfix._verify.runtime import Runtime
 from onnxfix.torch._exporters import Draft
 from onnxfix.torch._goal import Goal
 from onnxfix.torch._reference import feed_of, filled
 from onnxfix.torch._rules import Rule
-from onnxfix.torch._sweep import Sweep, sweep
+from onnxfix.torch._sweep import Sweep, Trials
 
 SOURCE = "the module"
 UNBOUNDED = 2**31 - 1
@@ -35,12 +38,33 @@ class Result:
     whole: bool  # False if the module takes sizes at which the model stops with an error
 
 
-def attempt(goal: Goal, draft: Draft) -> Result:
+@dataclass(frozen=True)
+class _Guesses:
+    """What the engine is told. Each guess is taken back if it may be why the engine refused."""
+
+    baked: bool  # the traced sizes are given, which makes every number like them a suspect
+    real_data: bool = False  # the example is the only source of inputs
+    open_ended: bool = True  # a range with one end given takes every size toward the other
+
+    def after(self, codes: set[str]) -> _Guesses:
+        if not self.baked:
+            return replace(self, baked=True)
+        if "cannot-run" in codes:
+            return replace(self, real_data=True)
+        return replace(self, open_ended=False) if "outside-limits" in codes else self
+
+
+def attempt(goal: Goal, draft: Draft, trials: Trials) -> Result:
     """Raises `RefusalError` unless every axis ends up verified."""
     declared, frozen = goal.declare(draft)
-    with Document(declared, Budget()) as document:
-        model, report = _repair(document, goal, draft)
-        swept = sweep(document, model, goal, draft, report)
+    with (
+        Document(declared, Budget()) as document,
+        Runtime(document.weights_folder, Budget(), []) as runtime,
+    ):
+        lab = Lab(document, runtime, Tolerance.for_model(document.model, None, None))
+        sound = bool(goal.rules) and not frozen and _is_sound(lab, draft, trials)
+        model, report = _repair(document, goal, draft, _Guesses(baked=not sound))
+        swept = trials.sweep(lab, model, draft.inputs, report.axes)
         axes = tuple(_credited(axis, goal, swept) for axis in report.axes)
         if weak := [axis.name for axis in axes if axis.evidence != "verified"]:
             message = f"the module takes none of the other sizes tried for {' and '.join(weak)}"
@@ -54,6 +78,13 @@ def attempt(goal: Goal, draft: Draft) -> Result:
         return Result(document.to_ir(model), report, draft, swept.whole)
 
 
+def _is_sound(lab: Lab, draft: Draft, trials: Trials) -> bool:
+    try:
+        return len(trials.sweep(lab, lab.document.model, draft.inputs, ()).agreed) > 1
+    except RefusalError:
+        return False
+
+
 def _axis_name(rule: Rule) -> str:
     """The engine knows multiples. To it, `h + 1` is an axis of its own."""
     return str(rule) if rule.offset else rule.name or ""
@@ -65,6 +96,9 @@ def _credited(axis: Axis, goal: Goal, swept: Sweep) -> Axis:
     rule = next((rule for rule in goal.rules.values() if _axis_name(rule) == axis.name), None)
     if rule is None:
         return axis
+    if axis.traced is None:
+        root = goal.sizes[rule.name or ""]
+        axis = replace(axis, traced=rule.size(root) if rule.offset else root)
     roots = {sizes[rule.name or ""] for sizes in swept.agreed}
     if len(roots) < 2:
         return axis
@@ -73,24 +107,23 @@ def _credited(axis: Axis, goal: Goal, swept: Sweep) -> Axis:
     return replace(axis, evidence="verified", tried=tuple(sorted(tried)), checked_against=against)
 
 
-def _repair(document: Document, goal: Goal, draft: Draft) -> tuple[ir.Model, Report]:
-    """Run the engine. What stopped it may be our guess at the data or at an open-ended range."""
-    real_data, open_ended = False, True
-    while True:
-        options = _options(goal, draft, real_data, open_ended)
-        model, report = _pipeline.run(document, options, False, lambda step: None)
-        if model is not None:
-            return model, report
-        codes = {finding.code for finding in report.findings if finding.status == "refused"}
-        if "cannot-run" in codes and not real_data:
-            real_data = True
-        elif "outside-limits" in codes and open_ended:
-            open_ended = False
-        else:
-            raise RefusalError(report.findings)
+def _repair(
+    document: Document, goal: Goal, draft: Draft, guesses: _Guesses
+) -> tuple[ir.Model, Report]:
+    options = _options(goal, draft, guesses)
+    model, report = _pipeline.run(document, options, False, lambda step: None)
+    if model is not None:
+        return model, report
+    revised = guesses.after({f.code for f in report.findings if f.status == "refused"})
+    if revised == guesses:
+        raise RefusalError(
+            replace(finding, message=finding.message.replace("the reference", SOURCE))
+            for finding in report.findings
+        )
+    return _repair(document, goal, draft, revised)
 
 
-def _options(goal: Goal, draft: Draft, real_data: bool, open_ended: bool) -> Options:
+def _options(goal: Goal, draft: Draft, guesses: _Guesses) -> Options:
     def reference(feed: dict[str, Any]) -> list[np.ndarray]:
         sizes = {rule.name or "": rule.root(feed[name].shape[a]) for name, a, rule in places}
         arguments = filled(goal.at(goal.sizes | sizes), draft.inputs, feed)
@@ -103,15 +136,15 @@ def _options(goal: Goal, draft: Draft, real_data: bool, open_ended: bool) -> Opt
     roots, traced, ranges = goal.sizes_of(draft.arguments), {}, {}
     for _, _, rule in places:
         name, root = _axis_name(rule), roots[rule.name or ""]
-        low, high = (rule.root(rule.nearest(1)), UNBOUNDED) if open_ended else (root, root)
+        low, high = (rule.root(rule.nearest(1)), UNBOUNDED) if guesses.open_ended else (root, root)
         sizes = [root, rule.low or low, rule.high or high]
         size, low, high = map(rule.size, sizes) if rule.offset else sizes
-        if size:
+        if size and guesses.baked:
             traced[name] = size
         if rule.low or rule.high:
             ranges[name] = (max(low, 1), high)
     example = feed_of(draft.arguments, draft.inputs, draft.model)
-    samples = {n: a for n, a in example.items() if a.size and (real_data or not a.ndim)}
+    samples = {n: a for n, a in example.items() if a.size and (guesses.real_data or not a.ndim)}
     return Options(
         traced=traced, ranges=ranges, keep_static=True, inputs=samples, reference=reference
     )

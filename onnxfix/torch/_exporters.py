@@ -16,6 +16,7 @@ import onnx_ir as ir
 import torch
 from torch.export import Dim
 from torch.onnx import ONNXProgram
+from torch.utils import _pytree as pytree
 
 from onnxfix._errors import InputError
 from onnxfix._findings import Finding
@@ -23,9 +24,10 @@ from onnxfix._options import unknown
 from onnxfix._pipeline.request import real_inputs
 from onnxfix.torch._arguments import Arguments
 from onnxfix.torch._program import inputs_of
-from onnxfix.torch._reference import Inputs
+from onnxfix.torch._reference import Inputs, Reference
 from onnxfix.torch._rules import Place, Rule, check_example, rule_of
 from onnxfix.torch._spec import Spec, entry_for, usable
+from onnxfix.torch._spectrum import RealSpectra, Watch
 from onnxfix.torch._state import Snapshot
 
 logger = logging.getLogger("onnxfix")
@@ -71,8 +73,12 @@ class ScriptExporter:
     options: Mapping[str, Any]
     snapshot: Snapshot
     folder: Path
+    has_spectrum: bool = False
 
     def first(self) -> Draft:
+        with Watch() as watch:
+            Reference(self.module, self.snapshot, training=False).answer(self.example)
+        self.has_spectrum = watch.seen
         return self._draft(self.example, self.options)
 
     def again(self, arguments: Arguments, unfolded: bool = False) -> Draft:
@@ -82,7 +88,7 @@ class ScriptExporter:
             return self._draft(arguments, {**self.options, **SILENT, **folding})
 
     def rules(self, draft: Draft) -> dict[Place, Rule]:
-        rules = {}
+        rules: dict[Place, Rule] = {}
         for name, axes in (self.options.get("dynamic_axes") or {}).items():
             leaf = draft.inputs.get(name)
             if leaf is not None and isinstance(value := self.example.leaves[leaf], torch.Tensor):
@@ -117,7 +123,7 @@ class ScriptExporter:
         options = {**options, "dynamic_axes": copy.deepcopy(options.get("dynamic_axes"))}
         if not options.get("export_params", True):  # the checks need them; saving drops them
             options |= {"export_params": True, "keep_initializers_as_inputs": True}
-        with self.snapshot.kept():
+        with self.snapshot.kept(), RealSpectra() if self.has_spectrum else contextlib.nullcontext():
             torch.onnx.export(self.module, arguments.unpack()[0], str(path), kwargs={}, **options)
         return ir.load(path)
 
@@ -145,7 +151,8 @@ class DynamoExporter:
 
     def again(self, arguments: Arguments, unfolded: bool = False) -> Draft:
         with quietly():
-            return self._draft(arguments, {**self.options, **SILENT})
+            folding = {"optimize": False} if unfolded else {}
+            return self._draft(arguments, {**self.options, **SILENT, **folding})
 
     def rules(self, draft: Draft) -> dict[Place, Rule]:
         return self.spec.rules
@@ -194,6 +201,9 @@ class DynamoExporter:
     def _export(self, arguments: Arguments, demand: str, options: Mapping[str, Any]) -> ONNXProgram:
         spec = replace(self.spec, arguments=arguments)
         shapes = spec.tree(DEMANDS[demand]) if spec.entries else None
+        if not all(isinstance(entry, dict | None) for entry in spec.entries.values()):
+            # Beside a dynamic int, the exporter does not read names.
+            shapes = pytree.tree_map_only(str, lambda name: Dim.DYNAMIC, shapes)
         args, kwargs = arguments.unpack()
         args += () if kwargs else ({},)  # or a dict at the end would be taken for keywords
         options = {**options, "kwargs": kwargs, "dynamic_shapes": shapes, "dynamic_axes": None}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
@@ -46,6 +46,7 @@ _FORMS = (
 def fit(values: np.ndarray, sizes: Sequence[Term]) -> Term | None:
     """The simplest formula that gives `values`. The last export only confirms it."""
     wanted = values.astype(np.float64)
+    computed: np.dtype
     with np.errstate(all="ignore"):
         if values.dtype.kind in "iu":
             found, computed = _whole(wanted, _combined(sizes)), np.dtype(np.int64)
@@ -55,7 +56,7 @@ def fit(values: np.ndarray, sizes: Sequence[Term]) -> Term | None:
             terms = _real_terms(sizes, computed)
             found = _real(wanted, terms, rounding, computed)
         term = next(found, None)
-    return term and Term(term.values, cast(term.expr, computed, values.dtype), term.text)
+    return None if term is None else replace(term, expr=cast(term.expr, computed, values.dtype))
 
 
 def _join(op_type: str, sign: str, function: Callable[..., np.ndarray], a: Term, b: Term) -> Term:

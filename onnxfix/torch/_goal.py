@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from onnxfix._findings import Finding
 from onnxfix._passes import annotate
+from onnxfix._pipeline.request import real_inputs
 from onnxfix.torch._arguments import Arguments, Shapes
 from onnxfix.torch._exporters import Draft
 from onnxfix.torch._reference import Reference
@@ -16,6 +19,15 @@ from onnxfix.torch._rules import Place, Rule
 
 Sizes = dict[str, int]
 STEPS = (1, 2, 4, 8, 16, 32, 64)  # what networks want their sizes to be multiples of
+MOST_SUMS = 4
+
+
+def spell(sizes: Sizes) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def _ones(sizes: Sizes) -> int:
+    return list(sizes.values()).count(1)
 
 
 @dataclass(frozen=True)
@@ -47,7 +59,7 @@ class Goal:
         fixed = [
             place
             for place, rule in named.items()
-            if rule.optional and isinstance(dims[place], int) and not goal._varies(rule.name or "")
+            if rule.optional and goal.other(goal.sizes, rule.name or "") is None
         ]
         notes = (
             Finding("fixed-axis", None, "note", f"the module fixes axis {a} of {inputs[k].name!r}")
@@ -60,7 +72,7 @@ class Goal:
     def roots(self) -> dict[str, Rule]:
         return {rule.name or "": rule for rule in reversed(list(self.rules.values()))}
 
-    @property
+    @functools.cached_property
     def sizes(self) -> Sizes:
         return self.sizes_of(self.example)
 
@@ -86,18 +98,58 @@ class Goal:
         return self.allows(sizes) and all(arguments.leaves[k].shape == s for k, s in shapes)
 
     def allows(self, sizes: Sizes) -> bool:
-        wanted = ((rule, rule.size(sizes[rule.name or ""])) for rule in self.rules.values())
+        moved = {name: size for name, size in sizes.items() if size != self.sizes[name]}
+        wanted = ((r, r.size(moved[r.name])) for r in self.rules.values() if r.name in moved)
         return all(rule.nearest(size) == size for rule, size in wanted)
 
     def moves(self, start: Sizes, name: str, targets: Iterable[int]) -> Iterator[Sizes]:
-        """`start` with one axis at each target: alone, then with the axes that may be tied to it."""
-        example = self.sizes
-        twins = [other for other in example if example[other] == example[name]]
-        for target in dict.fromkeys(targets):
-            for group in ([name], twins) if len(twins) > 1 else ([name],):
-                sizes = start | dict.fromkeys(group, target)
-                if target != start[name] and self.allows(sizes):
-                    yield sizes
+        """`start` with one axis at each target: alone, then with those that may be tied to it."""
+        groups = self._companies(name)
+        for target, group in itertools.product(dict.fromkeys(targets), groups):
+            sizes = start | {other: start[other] + target - start[name] for other in group}
+            if target != start[name] and self.allows(sizes):
+                yield sizes
+
+    def _companies(self, name: str) -> list[tuple[str, ...]]:
+        """Axes that are equal in the example, or of which one is the sum of two others."""
+        sizes = self.sizes
+        position = {rule.name: axis for (_, axis), rule in self.rules.items()}
+        twins = tuple(other for other in sizes if sizes[other] == sizes[name])
+        aligned = tuple(other for other in twins if position[other] == position[name])
+        sums = (
+            (name, other)
+            for other in sizes
+            if other != name and abs(sizes[other] - sizes[name]) in sizes.values()
+        )
+        return list(dict.fromkeys([(name,), aligned, twins, *itertools.islice(sums, MOST_SUMS)]))
+
+    def tied(self) -> Goal:
+        """The goal with one name for each set of axes that the module takes only as equals."""
+        start = self.plain_sizes()
+        names: dict[str | None, str] = {}
+        for name in start:
+            moved = None if name in names else self.other(start, name)
+            if moved is not None:
+                equal = (n for n in start if (start[n], moved[n]) == (start[name], moved[name]))
+                names |= {n: name for n in equal if n != name and self.sizes[n] == self.sizes[name]}
+        rules = {p: replace(r, name=names.get(r.name, r.name)) for p, r in self.rules.items()}
+        notes = (
+            Finding("tied-axes", None, "note", f"the module needs {old} to equal {new}")
+            for old, new in names.items()
+        )
+        return replace(self, rules=rules, notes=(*self.notes, *notes))
+
+    def plain_sizes(self, distinct: bool = False) -> Sizes:
+        """The example's sizes with none at 1, and perhaps no two alike, as the module allows."""
+        sizes = self.sizes
+        for name in self.sizes:
+            if sizes[name] < 2:  # with its twins, since a module may broadcast one that stays at 1
+                together = self.moves(sizes, name, [3, 2])
+                sizes = self.first_taken(sorted(together, key=_ones)) or sizes
+        for k, name in enumerate(self.sizes):
+            if sizes[name] < 2 or (distinct and sizes[name] in list(sizes.values())[:k]):
+                sizes = self.other(sizes, name) or sizes
+        return sizes
 
     def near(self, name: str, target: int) -> list[int]:
         """`target`, then sizes close to it that differ from the example by rounder steps."""
@@ -110,34 +162,32 @@ class Goal:
         taken = (s for s in options if self.reference.answer(self.at(s)) is not None)
         return next(taken, None)
 
-    def other(self, start: Sizes, name: str, avoid: Iterable[int] = ()) -> Sizes | None:
+    def other(self, start: Sizes, name: str, avoid: Collection[int] = ()) -> Sizes | None:
         """`start` with another size for one axis: above 1, and unlike the others if possible."""
         size, used = start[name], {*start.values(), *avoid}
-        gaps = (max(size // 4, 2) + k for k in range(1, 4))
+        gaps = (max(size // share, 2) + k for share in (4, 2) for k in range(1, 4))
         targets = [n for gap in gaps for n in self.near(name, size + gap)]
         targets += [2 * size, 3 * size, *self.near(name, size - 1), size + 1, size - 2]
         targets = sorted((n for n in targets if n > 1 and n not in avoid), key=used.__contains__)
         return self.first_taken(self.moves(start, name, targets))
 
-    def _varies(self, name: str) -> bool:
-        return self.other(self.sizes, name) is not None
-
     def declare(self, draft: Draft) -> tuple[ir.Model, list[Finding]]:
-        """A copy of the draft's model whose inputs have the axes, and which of them it lacked."""
+        """A copy of the draft's model whose inputs have these axes, and which of them it lacked."""
         model, findings = draft.model.clone(), []
-        for value in model.graph.inputs:
-            dims = list(annotate.dims_of(value) or ())
+        for value in real_inputs(model):
+            leaf, dims = draft.inputs[value.name or ""], list(annotate.dims_of(value) or ())
             for axis, dim in enumerate(dims):
-                rule = self.rules.get((draft.inputs.get(value.name or "", -1), axis))
+                rule = self.rules.get((leaf, axis))
                 if rule is not None:
                     dims[axis] = str(rule)
+                elif not isinstance(dim, int):
+                    dims[axis] = draft.arguments.leaves[leaf].shape[axis]
                 if rule is not None and isinstance(dim, int):
                     message = f"the exporter fixed axis {axis} of {value.name!r}"
                     findings.append(
                         Finding("frozen-axis", None, "fixed", message, str(dim), str(rule))
                     )
-            if dims:
-                annotate.set_dims(value, tuple(dims))
-        if findings:
+            annotate.set_dims(value, None if value.shape is None else tuple(dims))
+        if findings or self.notes:
             annotate.strip(model)
         return model, findings

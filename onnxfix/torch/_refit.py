@@ -127,7 +127,8 @@ def _formula(arrays: Sequence[np.ndarray], sizes: Sequence[Term]) -> tuple[Expr,
     if first.size > 1 and all((array == array.flat[0]).all() for array in arrays):
         column = np.array([array.flat[0] for array in arrays])
         term = fit(column, sizes) if len(set(column)) > 1 else None
-        return term and (call("Mul", const(np.ones_like(first)), term.expr), f"all {term.text}")
+        ones = const(np.ones_like(first))
+        return None if term is None else (call("Mul", ones, term.expr), f"all {term.text}")
     if first.size > MOST_ENTRIES or any(array.shape != first.shape for array in arrays):
         return None
     terms = []

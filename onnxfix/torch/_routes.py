@@ -18,10 +18,12 @@ from onnxfix.torch._exporters import (
     ScriptExporter,
     first_line,
 )
-from onnxfix.torch._goal import Goal, Sizes
+from onnxfix.torch._goal import Goal, Sizes, spell
 from onnxfix.torch._refit import refit
+from onnxfix.torch._sweep import Trials
 
 logger = logging.getLogger("onnxfix")
+NEWEST_SCRIPT_OPSET = 20
 
 
 def first_draft(exporter: Exporter) -> Draft:
@@ -30,7 +32,7 @@ def first_draft(exporter: Exporter) -> Draft:
         return exporter.first()
     except OnnxfixError:
         raise
-    except RuntimeError as error:
+    except (RuntimeError, TypeError) as error:
         for change, succeeds in _other_exports(exporter):
             try:
                 succeeds()
@@ -56,17 +58,15 @@ def _other_exports(exporter: Exporter) -> Iterator[tuple[str, Callable[[], Any]]
     )
 
 
-NEWEST_SCRIPT_OPSET = 20
-
-
 def deliver(exporter: Exporter, goal: Goal, first: Draft) -> Result:
     """The first repair that agrees with the module. A refusal is that of the first draft."""
     refusals: list[RefusalError] = []
     narrow: list[Result] = []
     remarks: list[Finding] = []
-    for draft in _drafts(exporter, goal, first, remarks):
+    trials = Trials(goal, first)
+    for aim, draft in _drafts(exporter, goal, first, remarks):
         try:
-            result = attempt(goal, draft)
+            result = attempt(aim, draft, trials)
         except RefusalError as refusal:
             logger.debug("this draft is refused: %s", refusal)
             refusals.append(refusal)
@@ -82,22 +82,23 @@ def deliver(exporter: Exporter, goal: Goal, first: Draft) -> Result:
 
 def _drafts(
     exporter: Exporter, goal: Goal, first: Draft, remarks: list[Finding]
-) -> Iterator[Draft]:
+) -> Iterator[tuple[Goal, Draft]]:
     """The export as it came; one from a plainer example; one with formulas for its constants."""
-    yield first
+    yield goal, first
     if not goal.rules:
         return
+    if (tied := goal.tied()).rules != goal.rules:
+        goal = tied
+        yield goal, first
     try:
-        start, draft = _plain_sizes(goal), first
+        start = goal.plain_sizes(distinct=True)
         if start != goal.sizes:
-            draft = _noted(_again(exporter, goal.at(start)), first, f"at {_spell(start)}")
-            yield draft
+            draft = _noted(_again(exporter, goal.at(start)), first, f"at {spell(start)}")
+            yield goal, draft
         others = _other_sizes(goal, start)
-        if isinstance(exporter, ScriptExporter):
-            draft = _again(exporter, goal.at(start), unfolded=True)
-        drafts = [_again(exporter, goal.at(sizes), unfolded=True) for sizes in others]
-        where = f"at {'; '.join(map(_spell, others))}"
-        yield refit([_noted(replace(draft, notes=()), first, where), *drafts], remarks)
+        base, *drafts = (_again(exporter, goal.at(s), unfolded=True) for s in (start, *others))
+        where = f"at {'; '.join(map(spell, (start, *others)))}"
+        yield goal, refit([_noted(base, first, where), *drafts], remarks)
     except RefusalError as refusal:
         remarks += refusal.findings
 
@@ -115,26 +116,15 @@ def _noted(draft: Draft, first: Draft, where: str) -> Draft:
     return replace(draft, notes=tuple(dict.fromkeys([*first.notes, *draft.notes, note])))
 
 
-def _spell(sizes: Sizes) -> str:
-    return ", ".join(f"{name}={size}" for name, size in sizes.items())
-
-
-def _plain_sizes(goal: Goal) -> Sizes:
-    """The example's sizes, with none at 1 and no two alike, as far as the module allows."""
-    sizes = goal.sizes
-    for k, name in enumerate(goal.sizes):
-        if sizes[name] < 2 or sizes[name] in list(sizes.values())[:k]:
-            sizes = goal.other(sizes, name) or sizes
-    return sizes
-
-
 def _other_sizes(goal: Goal, start: Sizes) -> list[Sizes]:
     """Each axis moved by itself, to see what follows it, and then all at once, to confirm that."""
     found, last = [], start
     for name in start:
         if (moved := goal.other(start, name)) is not None:
             found.append(moved)
-            last = goal.other(last, name, avoid={start[name], moved[name]}) or last
+            size, tried = start[name], moved[name]
+            nearby = range(min(size, tried), max(size, tried) + size // 8 + 1)
+            last = goal.other(last, name, nearby) or goal.other(last, name, (size, tried)) or last
     if last == start:
         message = "the module does not take enough other sizes to be exported again"
         raise RefusalError([Finding("re-exported", None, "note", message)])

@@ -19,17 +19,17 @@ class Snapshot:
     def __init__(self, module: object) -> None:
         parts = list(module.modules()) if isinstance(module, torch.nn.Module) else []
         self._modes = [(part, part.training) for part in parts if hasattr(part, "training")]
-        self._attributes = [(vars(part), dict(vars(part))) for part in parts]
-        values = [value for _, attributes in self._attributes for value in attributes.values()]
-        self._containers = [(v, copy.copy(v)) for v in values if isinstance(v, dict | list)]
+        values = [value for part in parts for value in (vars(part), *vars(part).values())]
+        self._containers: list[tuple[Any, Any]] = [
+            (value, copy.copy(value)) for value in values if isinstance(value, dict | list)
+        ]
         for part in parts:
             values += [*part.parameters(recurse=False), *part.buffers(recurse=False)]
         tensors = {id(value): value for value in values if _has_data(value)}
         self._tensors = [(tensor, tensor.detach().clone()) for tensor in tensors.values()]
 
     def restore(self) -> None:
-        container: Any
-        for container, content in (*self._attributes, *self._containers):
+        for container, content in self._containers:
             if isinstance(container, list):
                 container[:] = content
             elif container.keys() != content.keys() or any(
@@ -40,9 +40,7 @@ class Snapshot:
         for part, training in self._modes:
             part.training = training
         for tensor, saved in self._tensors:
-            if (tensor.shape, tensor.dtype) != (saved.shape, saved.dtype):
-                tensor.data = saved.clone()
-            elif tensor.device != saved.device:
+            if _form(tensor) != _form(saved):
                 tensor.data = saved.clone()
             elif not torch.equal(tensor, saved):
                 tensor.data.copy_(saved)
@@ -59,6 +57,10 @@ class Snapshot:
             random.setstate(python)
             np.random.set_state(numpy)
             self.restore()
+
+
+def _form(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def _has_data(value: Any) -> bool:

@@ -7,24 +7,21 @@ goes to the ends of each range, and across each bound that torch.export assumed.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 import torch
 
-from onnxfix._budget import Budget
-from onnxfix._files import Document
 from onnxfix._findings import Finding, RefusalError, refused
-from onnxfix._report import Report
-from onnxfix._verify.compare import Tolerance
+from onnxfix._report import Axis
 from onnxfix._verify.lab import Lab
-from onnxfix._verify.runtime import RunError, Runtime
+from onnxfix._verify.runtime import RunError
 from onnxfix.torch._arguments import Arguments
 from onnxfix.torch._exporters import Draft
-from onnxfix.torch._goal import Goal, Sizes
-from onnxfix.torch._reference import feed_of
+from onnxfix.torch._goal import Goal, Sizes, spell
+from onnxfix.torch._reference import Inputs, feed_of
 
 # An axis may always grow fourfold, and further while the inputs stay this small.
 GROWTH, LONGEST, MOST_ELEMENTS = 4, 2048, 2**16
@@ -33,23 +30,28 @@ ADVICE = "compute with the sizes and not with Python numbers, or narrow the axis
 
 @dataclass
 class Sweep:
-    """Where the model and the module agreed."""
+    """Where a model and the module agreed."""
 
     agreed: list[Sizes] = field(default_factory=list)
     notes: list[Finding] = field(default_factory=list)
     whole: bool = True
 
 
-def sweep(document: Document, model: ir.Model, goal: Goal, draft: Draft, report: Report) -> Sweep:
-    """Raises `RefusalError` at a wrong answer, or at an error that the report did not foretell."""
-    found, limits = Sweep(), {axis.name: axis for axis in report.axes}
-    with Runtime(document.weights_folder, Budget(), []) as runtime:
-        lab = Lab(document, runtime, Tolerance.for_model(document.model, None, None))
+class Trials:
+    """Inputs with the module's answers, which every model of one export is held against."""
+
+    def __init__(self, goal: Goal, first: Draft) -> None:
+        self._notes: list[Finding] = []
+        self._trials = list(_trials(goal, first, self._notes))
+
+    def sweep(self, lab: Lab, model: ir.Model, inputs: Inputs, axes: Iterable[Axis]) -> Sweep:
+        """Raises `RefusalError` at a wrong answer, or at an error inside the limits of `axes`."""
+        found, limits = Sweep(notes=list(self._notes)), {axis.name: axis for axis in axes}
         subject = lab.load(model)
-        for sizes, arguments, want in _trials(goal, draft, found.notes):
-            where = ", ".join(f"{name}={size}" for name, size in sizes.items()) or "the example"
+        for sizes, arguments, want in self._trials:
+            where = spell(sizes) or "the example"
             try:
-                got = lab.run(subject, feed_of(arguments, draft.inputs, model))
+                got = lab.run(subject, feed_of(arguments, inputs, model))
                 why = lab.tolerance.first(subject.names, got, want)
             except RunError as error:
                 why = str(error)
@@ -62,7 +64,7 @@ def sweep(document: Document, model: ir.Model, goal: Goal, draft: Draft, report:
                 message = f"at {where}, the result differs from the module: {why}"
                 raise RefusalError([refused("check-failed", None, message, ADVICE)])
             found.agreed.append(sizes)
-    return found
+        return found
 
 
 def _trials(
@@ -97,12 +99,12 @@ def _is_affordable(goal: Goal, name: str, size: int) -> bool:
 
 def _beyond_guards(goal: Goal, draft: Draft, name: str) -> list[int]:
     """The first sizes outside the range for which torch.export traced the module."""
-    exported = draft.program and draft.program.exported_program
+    exported = None if draft.program is None else draft.program.exported_program
     if exported is None:
         return []
     traced = {node.name: node.meta.get("val") for node in exported.graph.nodes}
     leaves = [traced.get(argument) for argument in exported.graph_signature.user_inputs]
-    sizes = []
+    sizes: list[int] = []
     for (leaf, axis), rule in goal.rules.items():
         value = leaves[leaf]
         dim = value.shape[axis] if isinstance(value, torch.Tensor) else None
