@@ -200,7 +200,9 @@ class DynamoExporter:
 
     def _export(self, arguments: Arguments, demand: str, options: Mapping[str, Any]) -> ONNXProgram:
         spec = replace(self.spec, arguments=arguments)
-        shapes = spec.tree(DEMANDS[demand]) if spec.entries else None
+        shapes: Any = spec.tree(DEMANDS[demand])
+        if all(dim is None for dim in pytree.tree_leaves(shapes)):
+            shapes = None  # torch.export takes no spec at all for a forward with **kwargs
         if not all(isinstance(entry, dict | None) for entry in spec.entries.values()):
             # Beside a dynamic int, the exporter does not read names.
             shapes = pytree.tree_map_only(str, lambda name: Dim.DYNAMIC, shapes)

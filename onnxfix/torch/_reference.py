@@ -33,7 +33,7 @@ class _WithoutNoise(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "").partition(".")[0]
         if func is functional.dropout or name == "dropout":
-            return args[0]
+            return args[0] if args else kwargs["input"]
         result = func(*args, **(kwargs or {}))
         return result.fill_(_MEANS[name]) if name in _MEANS else result
 

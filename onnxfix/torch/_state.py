@@ -12,14 +12,20 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
+from onnxfix._errors import InputError
+
 
 class Snapshot:
     """A module's weights, buffers, modes and attributes. One level of containers is covered."""
 
     def __init__(self, module: object) -> None:
         parts = list(module.modules()) if isinstance(module, torch.nn.Module) else []
+        if any(is_lazy(weight) for part in parts for weight in part.parameters(recurse=False)):
+            raise InputError("the module has lazy parameters; run it once before exporting it")
         self._modes = [(part, part.training) for part in parts if hasattr(part, "training")]
-        values = [value for part in parts for value in (vars(part), *vars(part).values())]
+        values: list[Any] = [
+            value for part in parts for value in (vars(part), *vars(part).values())
+        ]
         self._containers: list[tuple[Any, Any]] = [
             (value, copy.copy(value)) for value in values if isinstance(value, dict | list)
         ]

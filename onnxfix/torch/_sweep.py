@@ -19,7 +19,7 @@ from onnxfix._report import Axis
 from onnxfix._verify.lab import Lab
 from onnxfix._verify.runtime import RunError
 from onnxfix.torch._arguments import Arguments
-from onnxfix.torch._exporters import Draft
+from onnxfix.torch._exporters import Draft, first_line
 from onnxfix.torch._goal import Goal, Sizes, spell
 from onnxfix.torch._reference import Inputs, feed_of
 
@@ -71,8 +71,13 @@ def _trials(
     goal: Goal, draft: Draft, notes: list[Finding]
 ) -> Iterator[tuple[Sizes, Arguments, list[np.ndarray]]]:
     example = goal.sizes
-    if (want := goal.reference.answer(goal.example)) is not None:
-        yield example, goal.example, want
+    try:
+        expected = goal.reference.run(goal.example)
+    except Exception as error:
+        message = f"outside the exporter, the module fails on the example: {first_line(error)}"
+        advice = "it must run in plain PyTorch for its export to be checked"
+        raise RefusalError([refused("not-verified", None, message, advice)]) from error
+    yield example, goal.example, expected
     for name, rule in goal.roots.items():
         size, assumed = example[name], _beyond_guards(goal, draft, name)
         ends = (rule.low or 2, rule.high or size, 2 * size + 1, *assumed)

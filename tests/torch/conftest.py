@@ -1,5 +1,6 @@
 """An independent comparison of a saved model with its module."""
 
+import functools
 import warnings
 
 import numpy as np
@@ -7,6 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from torch.onnx._internal.exporter import _registration
 from torch.utils import _pytree as pytree
 
 import onnxfix.torch
@@ -19,6 +21,15 @@ class Function(torch.nn.Module):
 
     def forward(self, x):
         return self.function(x)
+
+
+@pytest.fixture(autouse=True, scope="package")
+def _operators_read_once():
+    """Each export would parse the source of the whole operator library again."""
+    library = _registration.onnxscript_apis
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(library, "get_torchlib_ops", functools.cache(library.get_torchlib_ops))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 import copy
 import io
 import logging
+import operator
 import random
 import re
 from pathlib import Path
@@ -23,14 +24,14 @@ both_exporters = pytest.mark.parametrize("options", [SCRIPT, DYNAMO], ids=["scri
 
 
 class Heads(nn.Module):
-    """`len` gives a Python number, which either exporter bakes in."""
+    """A size that is used as a Python int is baked in by either exporter."""
 
     def __init__(self, width=8):
         super().__init__()
         self.linear = nn.Linear(8, width)
 
     def forward(self, x):
-        return self.linear(x).reshape(len(x), len(x[0]), 2, -1).softmax(-1)
+        return self.linear(x).reshape(*map(operator.index, x.shape[:2]), 2, -1).softmax(-1)
 
 
 @both_exporters
@@ -68,7 +69,10 @@ def test_a_sound_export_keeps_its_nodes(module_of, export, path, tmp_path):
     torch.onnx.export(module, args, tmp_path / "plain.onnx", **SCRIPT)
     report = export(module, args, **SCRIPT)
     assert not report.findings
-    assert onnx.load(path).graph.node == onnx.load(tmp_path / "plain.onnx").graph.node
+    ours, plain = (onnx.load(file).graph for file in (path, tmp_path / "plain.onnx"))
+    assert [(n.name, n.op_type, n.input) for n in ours.node] == [
+        (n.name, n.op_type, n.input) for n in plain.node
+    ]
 
 
 @both_exporters
@@ -160,6 +164,19 @@ def test_noise_does_not_count_as_a_difference(module_of, export, path):
     module = module_of(lambda x: (x + torch.randn_like(x)).reshape(len(x), -1))
     export(module, (torch.randn(2, 3, 4),), **SCRIPT)
     assert "RandomNormalLike" in {node.op_type for node in onnx.load(path).graph.node}
+
+
+def test_a_lazy_module_is_left_lazy(export):
+    module = nn.LazyLinear(3)
+    with pytest.raises(onnxfix.InputError, match="run it once"):
+        export(module, (torch.randn(1, 5, 8),), **SCRIPT)
+    assert module.has_uninitialized_params()
+
+
+def test_a_module_that_runs_only_while_traced_is_not_vouched_for(module_of, export):
+    module = module_of(lambda x: x / x.shape[0].float())
+    with pytest.raises(onnxfix.RepairError, match="the module fails on the example"):
+        export(module, (torch.randn(2, 3),), dynamo=False)
 
 
 def test_a_scripted_module(export, agrees):

@@ -24,10 +24,9 @@ def dynamic():
 
 def test_the_exported_module_is_the_reference(dynamic):
     _, report = onnxfix.repair_with_report(dynamic)
-    assert [(axis.name, axis.evidence) for axis in report.axes] == [
-        ("batch", "verified"),
-        ("seq", "verified"),
-    ]
+    assert [(a.evidence, a.checked_against) for a in report.axes] == [
+        ("verified", ("the reference",))
+    ] * 2
     _, alone = onnxfix.repair_with_report(dynamic.model)
     assert {axis.evidence for axis in alone.axes} == {"inferred"}
 

@@ -87,8 +87,8 @@ torch.export.register_dataclass(Pair, serialized_type_name="tests.Pair")
 
 
 class Starred(nn.Module):
-    def forward(self, pair, *more, **named):
-        return pair.left * pair.right + more[0] + named["z"] * more[1]
+    def forward(self, pair, *more, z):
+        return pair.left * pair.right + more[0] + z * more[1]
 
 
 def test_torch_export_takes_the_completed_spec():
@@ -101,6 +101,17 @@ def test_torch_export_takes_the_completed_spec():
     exported = torch.export.export(Starred(), args, {"z": z}, dynamic_shapes=spec)
     args, z = example(7)
     torch.testing.assert_close(exported.module()(*args, z=z), Starred()(*args, z=z))
+
+
+class Keywords(nn.Module):
+    def forward(self, **named):
+        return named["x"].flatten(1) + named["shift"]
+
+
+def test_a_forward_that_takes_any_keywords(export, agrees):
+    kwargs = {"x": torch.randn(2, 3, 2), "shift": torch.randn(6)}
+    export(Keywords(), (), kwargs=kwargs, dynamic_shapes={"x": {0: "batch"}})
+    agrees(Keywords(), x=torch.randn(5, 3, 2), shift=torch.randn(6))
 
 
 def test_a_tuple_and_a_collection():
