@@ -170,6 +170,17 @@ def test_a_reference_verifies_and_the_callers_arrays_are_spared():
     assert_tokens(fixed)
 
 
+def test_a_reference_that_always_raises_is_not_ignored():
+    def reference(arrays):
+        return arrays["misspelt"]
+
+    try:
+        told = onnxfix.repair_with_report(tokens(), reference=reference, **LENGTH)[1]
+    except onnxfix.OnnxfixError as error:
+        told = error
+    assert "misspelt" in str(told)
+
+
 def test_a_refusal_carries_its_report_and_the_library_only_logs(capfd, caplog):
     model = distinct_rows()
     with caplog.at_level(logging.INFO, "onnxfix"):

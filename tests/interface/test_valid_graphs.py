@@ -32,6 +32,12 @@ def test_unsorted_nodes():
     assert_dense(batched(model))
 
 
+def test_an_input_that_is_also_an_output():
+    model = after_reshape("y = Neg(f)", "float[1,12] y, int64[1,2] ids", ", int64[1,2] ids")
+    ids = np.arange(10).reshape(5, 2)
+    assert_answers(batched(model), {"x": X, "ids": ids}, [-FLAT, ids])
+
+
 def test_a_sparse_initializer_stays_sparse():
     model = after_reshape("y = Add(f, bias)")
     values = onnx.numpy_helper.from_array(np.float32([10, 20]), "bias")
