@@ -76,18 +76,33 @@ def _quiet(step: str) -> None:
 
 
 def write_repair(
-    source: Path, destination: Path, options: Options, progress: Callable[[str], None] = _quiet
+    source: Path,
+    destination: Path,
+    options: Options,
+    progress: Callable[[str], None] = _quiet,
+    report_path: Path | None = None,
 ) -> Report:
+    if not isinstance(destination, str | os.PathLike):
+        raise InputError(f"the destination must be a path, not {type(destination).__name__}")
     check_destination(destination)
     with _open(source, options) as document:
+        for path in filter(None, (destination, report_path)):
+            document.protect_weights(path)
         fixed, report = _repair(document, options, progress)
         progress("saving")
         document.save(fixed, destination)
     return report
 
 
-def check(model: Any, options: Options, progress: Callable[[str], None] = _quiet) -> Report:
+def check(
+    model: Any,
+    options: Options,
+    progress: Callable[[str], None] = _quiet,
+    report_path: Path | None = None,
+) -> Report:
     with _open(model, options) as document:
+        if report_path is not None:
+            document.protect_weights(report_path)
         return _pipeline.run(document, options, True, progress)[1]
 
 

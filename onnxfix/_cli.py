@@ -160,12 +160,24 @@ def _read_options(arguments: argparse.Namespace) -> _options.Options:
     keywords = {n: v for n, v in vars(arguments).items() if n in _options.Keywords.__annotations__}
     for name, (flag, parse) in LISTS.items():
         keywords[name] = _options.collect(flag, map(parse, keywords[name] or ()))
-    others = (arguments.source, arguments.destination, arguments.inputs, arguments.expect)
+    others: tuple[str | None, ...] = (
+        arguments.source,
+        arguments.destination,
+        arguments.inputs,
+        arguments.expect,
+    )
+    others += (arguments.destination and f"{arguments.destination}.data",)
     if arguments.report and os.path.realpath(arguments.report) in (
         os.path.realpath(p) for p in others if p
     ):
         raise InputError(f"--report would overwrite {arguments.report}")
-    return _options.Options.of(keywords)
+    try:
+        return _options.Options.of(keywords)
+    except InputError as error:
+        name, _, rest = str(error).partition(" ")
+        if name not in keywords:
+            raise
+        raise InputError(f"--{name.replace('_', '-')} {rest}") from None
 
 
 @contextlib.contextmanager
@@ -182,31 +194,30 @@ def _interruptible() -> Iterator[None]:
 
 
 def _run(arguments: argparse.Namespace, options: _options.Options) -> int:
-    from onnxfix import _api, _files
-
-    if arguments.report not in (None, "-"):
-        _files.check_destination(arguments.report)
+    path = None if arguments.report == "-" else arguments.report
     with _spinner(not arguments.quiet) as progress:
+        from onnxfix import _api, _files
+
+        if path is not None:
+            _files.check_destination(path)
         try:
             if arguments.check:
-                report = _api.check(arguments.source, options, progress)
+                report = _api.check(arguments.source, options, progress, path)
             else:
-                report = _api.write_repair(
-                    arguments.source, arguments.destination, options, progress
-                )
+                source, destination = arguments.source, arguments.destination
+                report = _api.write_repair(source, destination, options, progress, path)
         except RepairError as refusal:
             report = refusal.report
     failed = report.outcome in ("refused", "faulty")
-    if arguments.report == "-":
-        print(report.to_json())
-    elif arguments.report is not None:
-        _files.write_text(arguments.report, report.to_json() + "\n")
-    if failed or not arguments.quiet:
-        _show(
-            report,
-            arguments.verbose,
-            to_stderr=arguments.report == "-" or report.outcome == "refused",
-        )
+    if path is not None:
+        _files.write_text(path, report.to_json() + "\n")
+    try:
+        if arguments.report == "-":
+            print(report.to_json(), flush=True)
+        if failed or not arguments.quiet:
+            _show(report, arguments.verbose, arguments.report == "-" or report.outcome == "refused")
+    except BrokenPipeError:  # Python would flush again on exit, and complain
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return int(failed)
 
 

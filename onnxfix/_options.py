@@ -115,6 +115,10 @@ class Options:
         _check(self.verify or not self.require, "'verified' cannot be required without the checks")
         _check(self.expect is None or self.inputs is not None, "expect needs the inputs it is for")
         _check(self.reference is None or callable(self.reference), "reference must be a function")
+        paths = isinstance(self.custom_ops, Sequence) and all(
+            isinstance(path, str | os.PathLike) for path in self.custom_ops
+        )
+        _check(paths, "custom_ops must be a list of paths")
         version = self.ir_version
         _check(version is None or (is_size(version) and version >= 3), "ir_version starts at 3")
 

@@ -45,9 +45,11 @@ def _lines(report: Report, verbose: bool) -> Iterator[Line]:
             groups.setdefault(finding if verbose else finding.code, []).append(finding)
         for group in groups.values():
             yield from _finding(group, verbose)
+    if report.axes and report.outcome == "faulty":
+        yield [("After a repair:", "bold")]
     for axis in report.axes:
         yield _axis(axis)
-    if report.outcome == "repaired" or verbose:
+    if report.outcome == "repaired" or (verbose and report.outputs):
         for title, values in (("inputs", report.inputs), ("outputs", report.outputs)):
             shown = [
                 name + ("" if dims is None else listed("?" if d is None else d for d in dims))
@@ -60,6 +62,8 @@ def _lines(report: Report, verbose: bool) -> Iterator[Line]:
 
 def _headline(report: Report) -> str:
     count = len(report.faults)
+    if report.outcome == "faulty" and all(f.code == "cannot-run" for f in report.faults):
+        return "The model could not be checked."
     faults = f"{count} fault{'s' * (count != 1)}"
     return {
         "repaired": f"Repaired {faults}." if count else "Changed the shapes; no node was at fault.",

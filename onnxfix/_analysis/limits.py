@@ -50,7 +50,8 @@ def pinned(condition: Condition) -> list[Symbol]:
         found = grid[holds([condition], base | {symbol: grid})]
         if len(found) < 2:
             return False
-        wide = found[-1] >= 2 * found[0] + 2 and (clamps or condition.right.number is None)
+        dense = 3 * np.diff(found).max() <= found[-1] - found[0]  # and not a few isolated roots
+        wide = dense and found[-1] >= 2 * found[0] + 2 and (clamps or not condition.right.number)
         return bool(found[-1] - found[0] > DENSE // 2 or (wide and condition.left.number is None))
 
     def is_idle(symbol: Symbol) -> bool:

@@ -144,6 +144,10 @@ def stand_ins(
     """Sizes at which the model should run, for axes whose traced size makes no difference."""
     values = {s: fixed.get(s, near.get(s, s.traced)) for s in symbols}
     free = [s for s in symbols if s not in fixed]
+    for step in (1, 2, 4, 8, 32, 64):  # some conditions are met only by all axes together
+        rounded = values | {s: -(-values[s] // step) * step for s in free if values[s] > 8}
+        if holds(conditions, rounded):
+            return rounded
     sizes = np.arange(2, 1 << 15)
     for _, symbol in itertools.product(range(2), free):
         if holds(conditions, values):

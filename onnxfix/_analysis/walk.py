@@ -38,7 +38,8 @@ def _analyse(model: ir.Model, reading: Reading, foreseen: dict[Place, Dim]) -> T
     trace = Trace(model, reading, foreseen=foreseen)
     for value in model.graph.inputs:
         shape = reading.inputs.get(value.name or "")
-        trace.tensors[value] = Tensor(shape)
+        listed = isinstance(value.type, ir.SequenceType)
+        trace.tensors[value] = Tensor(element=shape) if listed else Tensor(shape)
         for dim in shape or ():
             for seen in (dim, *map(Dim.of, dim.size.symbols)):
                 trace.see(seen)

@@ -81,6 +81,10 @@ class Document:
         check_destination(path)
         saving.save(self._serialize(model), Path(path), self._store, self._origin)
 
+    def protect_weights(self, path: str | os.PathLike[str]) -> None:
+        """Raise if writing to `path` would destroy weights of the source."""
+        saving.protect_weights(Path(path), self._origin)
+
     def _serialize(self, model: ir.Model) -> onnx.ModelProto:
         proto = ir.serde.serialize_model(model)
         self._stand_ins.restore(proto)

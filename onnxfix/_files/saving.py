@@ -27,8 +27,9 @@ def embed_weights(model: onnx.ModelProto, store: Store) -> None:
 def save(model: onnx.ModelProto, path: Path, store: Store, origin: Origin) -> None:
     """Write `model`, whose large tensors lie in `store`. It is used up."""
     in_place = origin.path is not None and _same_entry(path, origin.path)
-    if any(spans.same_file(path, file) for file in origin.weight_files):
-        raise InputError(f"cannot write {quote(path)}: it is a weight file of the input")
+    protect_weights(path, origin)
+    # Weights behind a link were readable only because the model was linked to the same place.
+    in_place = in_place and not (origin.weight_files and path.is_symlink())
     if in_place:
         _reuse_weight_files(model, store, origin)
     if in_place or not origin.weight_files:
@@ -40,6 +41,11 @@ def save(model: onnx.ModelProto, path: Path, store: Store, origin: Origin) -> No
             _write(pieces, path)
             return
     _write_with_weight_file(model, path, store, origin)
+
+
+def protect_weights(path: Path, origin: Origin) -> None:
+    if any(spans.same_file(path, file) for file in origin.weight_files):
+        raise InputError(f"cannot write {quote(path)}: it is a weight file of the input")
 
 
 def _same_entry(first: Path, second: Path) -> bool:

@@ -60,7 +60,9 @@ def _restore(model: ir.Model, converted: ir.Model) -> None:
             value.shape = None if old is None else old.shape
         if old is not None:
             value.metadata_props.update(old.metadata_props)
-            value.type = old.type or value.type
+            value.type, value.doc_string = old.type or value.type, old.doc_string
+            if old.const_value is not None and value.is_initializer():
+                value.const_value = old.const_value
     for node in converted.graph.all_nodes():
         old_node = names.get(key(node))
         node.name = old_node.name if old_node else f"onnxfix_{node.op_type}_{key(node)}"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -16,13 +18,13 @@ from onnxfix._analysis.trace import Trace
 from onnxfix._errors import InputError
 from onnxfix._findings import Finding, RefusalError, listed, refused
 from onnxfix._passes import annotate
-from onnxfix._pipeline.oracles import Oracles, Run
+from onnxfix._pipeline.oracles import Oracles, Run, where
 from onnxfix._pipeline.probes import Prober, Sizes
-from onnxfix._pipeline.steps import blamed, last_node
+from onnxfix._pipeline.steps import NO_CHECKS, REPORT_IT, blamed, last_node
 from onnxfix._pipeline.strategies import Attempt, Candidate
 from onnxfix._plan import strides
 from onnxfix._report import Axis, Dims, Evidence, Limits
-from onnxfix._verify.lab import Feed
+from onnxfix._verify.lab import Feed, Outputs
 from onnxfix._verify.runtime import RunError
 
 # Findings after which a value depends on a length, so that padding changes the answer.
@@ -119,10 +121,9 @@ def _axis(
         level = "inferred"
     if attempt.witness is None:
         level = "unchecked"
-    is_batch = name == attempt.request.batch
-    return Axis(
-        name, level, is_batch, axis.traced, limits, tuple(sorted(found.tried[name])), sources
-    )
+    low, high = attempt.job.options.ranges.get(name, (0, math.inf))
+    tried = tuple(sorted(size for size in found.tried[name] if low <= size <= high))
+    return Axis(name, level, name == attempt.request.batch, axis.traced, limits, tried, sources)
 
 
 @dataclass
@@ -136,7 +137,7 @@ class _Examiner:
     def examine(self) -> None:
         job, oracles, request = self.attempt.job, self.oracles, self.attempt.request
         feeds: list[tuple[Sizes, Feed]]
-        feeds = [(sizes, job.feed(oracles.binding, sizes)) for sizes in self.prober.probes()]
+        feeds = [(sizes, self._feed(sizes)) for sizes in self.prober.probes()]
         if job.expected:
             feeds.append(self._given_feed())
         runs = self._run_all(feeds)
@@ -150,6 +151,11 @@ class _Examiner:
                 self._credit(moved, "the reference")
             elif request.batch in moved and oracles.rows(run) and self.attempt.baseline.trusted:
                 self._credit([request.batch or ""], "the original, row by row")
+        if oracles.declined and not any(
+            "the reference" in s for s in self.evidence.sources.values()
+        ):
+            message = f"the reference gave no answer at a new size: it raised {oracles.declined[0]}"
+            self.evidence.notes.append(Finding("reference-failed", None, "note", message))
         for name in request.independent:
             if name != request.batch and not self.evidence.sources[name]:
                 self._try_padding(name)
@@ -157,6 +163,12 @@ class _Examiner:
             complaint = job.lab.runtime.check(job.lab.document.stage(oracles.subject.model))
             if complaint:
                 raise oracles.refusal(None, {}, f"the checker objects: {complaint}")
+
+    def _feed(self, sizes: Sizes) -> Feed:
+        try:
+            return self.attempt.job.feed(self.oracles.binding, sizes)
+        except RunError as error:
+            raise self.oracles.refusal(None, sizes, str(error), NO_CHECKS) from error
 
     def _credit(self, names: list[str], source: str) -> None:
         for name in names:
@@ -183,10 +195,13 @@ class _Examiner:
             try:
                 ran.append((sizes, feed, job.lab.run(oracles.subject, feed)))
             except RunError as error:
-                if not self._is_table_limit(sizes, error):
-                    raise oracles.refusal(
-                        blamed(oracles.subject.model, error), sizes, str(error)
-                    ) from error
+                if self._is_table_limit(sizes, error):
+                    continue
+                if (other := self._within_hidden_limit(sizes, error)) is None:
+                    node = blamed(oracles.subject.model, error)
+                    advice = REPORT_IT if error.kind in ("run", "load") else NO_CHECKS
+                    raise oracles.refusal(node, sizes, str(error), advice) from error
+                ran.append(other)
         for sizes, _, outputs in ran:
             self._check_shapes(sizes, outputs)
             for name, size in sizes.items():
@@ -207,6 +222,29 @@ class _Examiner:
                     None, sizes, f"runtime optimisation changes the result: {why}"
                 )
         return runs
+
+    def _within_hidden_limit(
+        self, sizes: Sizes, error: RunError
+    ) -> tuple[Sizes, Feed, Outputs] | None:
+        """A run of an unchanged model at other lengths, which shows that they are not baked."""
+        request, lab = self.attempt.request, self.attempt.job.lab
+        lengths = {n: size for n, size in request.sizes.items() if n != request.batch}
+        changed = self.oracles.candidate.edited or not all(
+            a.declared for a in request.axes.values()
+        )
+        if changed or error.kind != "run" or lengths.items() <= sizes.items():
+            return None
+        for factor in (0.5, 2):
+            other = sizes | {name: max(int(size * factor), 2) for name, size in lengths.items()}
+            with contextlib.suppress(RunError):
+                feed = self._feed(other)
+                outputs = lab.run(self.oracles.subject, feed)
+                node = blamed(self.oracles.subject.model, error)
+                message = f"the model has a limit that was not derived: at {where(sizes)}, {error}"
+                name = None if node is None else node.name
+                self.evidence.notes.append(Finding("limit", name, "note", message))
+                return other, feed, outputs
+        return None
 
     def _optimiser_is_at_fault(self) -> bool:
         """Whether optimisation changes the original's answers too, as it may under quantization."""

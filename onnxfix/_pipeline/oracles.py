@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,10 @@ from onnxfix._verify.runtime import RunError
 SHIFTED = 0.3  # of the norm: how far rows may move under a quantization scale that they share
 
 
+def where(sizes: Sizes) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items()) or "the traced size"
+
+
 @dataclass(frozen=True)
 class Run:
     """The candidate's outputs for one feed, with runtime optimisation off and on."""
@@ -50,13 +54,13 @@ class Oracles:
     candidate: Candidate
     subject: Subject
     trace: Trace  # of the candidate
+    declined: list[str] = field(default_factory=list)  # what the reference raised
 
     def refusal(
         self, node: ir.Node | None, sizes: Sizes, why: str, advice: str = REPORT_IT
     ) -> RefusalError:
-        where = ", ".join(f"{name}={size}" for name, size in sizes.items()) or "the traced size"
         node = node or last_node(self.subject.model)
-        return RefusalError([refused("check-failed", node, f"at {where}, {why}", advice)])
+        return RefusalError([refused("check-failed", node, f"at {where(sizes)}, {why}", advice)])
 
     def against_truth(self, run: Run, truth: Any, source: str) -> None:
         want = self._in_order(truth, source)
@@ -86,6 +90,7 @@ class Oracles:
             )
         except Exception as error:
             logger.info("the reference does not take %s: %r", run.sizes, error)
+            self.declined.append(repr(error))
             return False
         self.against_truth(run, truth, "the reference")
         return True
@@ -221,9 +226,12 @@ class Oracles:
             ):
                 agreed.append(False)
                 continue
-            first, *others = (array[tuple(map(slice, result.shape))] for array in arrays)
+            front = tuple(map(slice, result.shape))
+            first, *others = (array[front] for array in arrays)
             strict = Tolerance(lab.tolerance.rtol / 100, lab.tolerance.atol)
-            agreed.append(all(strict.difference(other, first) is None for other in others))
+            # An output that ignores the input altogether ignores the padding too.
+            telling = lab.tolerance.difference(self.witness.outputs[index][front], first)
+            agreed.append(bool(telling) and not any(strict.difference(o, first) for o in others))
             if agreed[-1] and (why := lab.tolerance.difference(result, first)):
                 message = f"{output!r} differs from the original's on the same input, padded: {why}"
                 raise self.refusal(None, {name: short}, message)

@@ -55,7 +55,8 @@ class Prober:
         for turn, count in ((0, 2), (1, 1)) if lengths else ():
             sizes = traced
             for k, name in enumerate(lengths):
-                size, step = traced[name], self.limits[name].multiple_of
+                low, high = self.ranges.get(name, (1, traced[name]))
+                size, step = min(max(traced[name], low), high), self.limits[name].multiple_of
                 change = max(min(size * 3 // 10, 100 + size // 50), step, 2)
                 sizes = self.near(
                     sizes, name, max(size + (change if (k + turn) % 2 else -change), 2)

@@ -155,7 +155,7 @@ def read_request(model: ir.Model, options: Options) -> Request:
             have = tuple(None if isinstance(t, Multiple) else t for t in wanted.values())
         terms: list[Term] = []
         for position, dim in enumerate(have or ()):
-            terms.append(_term(axes, terms, f"{name}_{position}", dim, wanted.get(position)))
+            terms.append(_term(axes, terms, name, dim, wanted.get(position)))
         inputs[name] = None if have is None else tuple(terms)
     request = Request(inputs, axes)
     request = _with_traced(request, options)
@@ -190,26 +190,27 @@ def _declared(dim: str | None, fallback: str) -> Multiple:
 def _term(
     axes: dict[str, FreeAxis],
     earlier: list[Term],
-    place: str,
+    name: str,
     have: int | str | None,
     want: Term | None,
 ) -> Term:
     """One dim of the request, from what the file says and what was asked. It adds to `axes`."""
+    spot, place = f"{name}[{len(earlier)}]", f"{name}_{len(earlier)}"
     if isinstance(have, int):
         if want is None or want == have:
             return have
         if isinstance(want, int):  # inputs that are re-fixed alike share an axis
             new = FreeAxis(False, have, want)
             alike = (n for n, axis in axes.items() if axis == new and Multiple(n) not in earlier)
-            term = Multiple(next(alike, place))
+            term = Multiple(next(alike, spot))
         elif have % want.factor or not have:
-            raise InputError(f"{want} cannot stand for a size of {have}, which {place} has")
+            raise InputError(f"{want} cannot stand for a size of {have}, which {spot} has")
         else:
             term, new = want, FreeAxis(False, have // want.factor)
     else:
         term = want if isinstance(want, Multiple) else _declared(have, place)
         if isinstance(want, int) and want % term.factor:
-            raise InputError(f"{place} is declared as {term}, so it cannot be {want}")
+            raise InputError(f"{spot} is declared as {term}, so it cannot be {want}")
         new = FreeAxis(True, pin=want // term.factor if isinstance(want, int) else None)
     old = axes.get(term.name, new)
     for a, b in ((old.traced, new.traced), (old.pin, new.pin)):

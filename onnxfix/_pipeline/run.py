@@ -16,15 +16,15 @@ from onnxfix._options import Arrays, Options, unknown
 from onnxfix._passes import annotate, tidy
 from onnxfix._pipeline import default_batch, handover
 from onnxfix._pipeline.final import Checked
-from onnxfix._pipeline.job import Job
+from onnxfix._pipeline.job import Baseline, Job
 from onnxfix._pipeline.request import Request, read_request, real_inputs
 from onnxfix._pipeline.search import Search
 from onnxfix._pipeline.steps import Witness
-from onnxfix._pipeline.survey import survey
+from onnxfix._pipeline.survey import STAND_INS, survey
 from onnxfix._report import Report
 from onnxfix._verify.compare import Tolerance
 from onnxfix._verify.lab import Lab
-from onnxfix._verify.runtime import Runtime
+from onnxfix._verify.runtime import RunError, Runtime
 
 SURELY_LOADED = 10  # every supported runtime takes this IR version
 
@@ -35,7 +35,8 @@ def run(
     """The repaired model, or None if the repair was refused or only a diagnosis was wanted."""
     original = document.model
     request = read_request(original, options)
-    samples, expected = _samples(original, _arrays(options.inputs)), _arrays(options.expect)
+    samples = _samples(original, request, _arrays(options.inputs))
+    expected = _arrays(options.expect)
     request = _with_sample_ranks(request, samples)
     libraries = [os.fspath(path) for path in options.custom_ops]
     with Runtime(document.weights_folder, options.budget, libraries) as runtime:
@@ -63,12 +64,8 @@ def _repair(
     )
     declared = {value.name or "": annotate.dims_of(value) for value in original.graph.outputs}
     work, labelled = tidy.prepare(original)
-    baseline = survey(job, work, request)
-    request = _settle_pins(baseline.request, baseline.baked)
-    try:
-        witness = Witness.of(job, baseline.model, request.bind())
-    except RefusalError as refusal:
-        return None, _refused([*refusal.findings, *baseline.findings])
+    baseline, witness = _establish(job, work, request)
+    request = baseline.request
     search, checked = Search(job, baseline, witness, declared), None
     if not (request.axes or options.shapes or options.keep_static or options.batch == "none"):
         checked, request, note = _with_default_batch(search, request, check_only)
@@ -93,8 +90,28 @@ def _repair(
     freed = any(not axis.declared or axis.pin for axis in request.axes.values())
     if report.faults or freed or checked.edited or baseline.edited:
         report = replace(report, outcome="repaired")
-    handover.record(model, checked.axes)
+    if report.outcome == "repaired" or handover.METADATA_KEY not in model.metadata_props:
+        handover.record(model, checked.axes)
     return model, report
+
+
+def _establish(job: Job, model: ir.Model, request: Request) -> tuple[Baseline, Witness | None]:
+    """Survey the model and run it. Where its sizes are guesses, a failure is tried at others."""
+    guessed = any(not a.traced for name, a in request.axes.items() if name != request.batch)
+    refusals = []
+    for stand_ins in STAND_INS if guessed else STAND_INS[:1]:
+        findings: tuple[Finding, ...] = ()
+        try:
+            baseline = survey(job, model, request, stand_ins)
+            findings, settled = baseline.findings, _settle_pins(baseline.request, baseline.baked)
+            witness = Witness.of(job, baseline.model, settled.bind())
+            return replace(baseline, request=settled), witness
+        except RefusalError as refusal:
+            refusals.append(RefusalError([*refusal.findings, *findings]))
+            failed = isinstance(refusal.__cause__, RunError) and refusal.__cause__.kind == "run"
+            if not failed and refusal.findings[0].code != "unknown-trace":
+                break
+    raise refusals[0]
 
 
 def _with_default_batch(
@@ -159,17 +176,25 @@ def _arrays(source: Arrays | None) -> dict[str, np.ndarray]:
         raise InputError(
             "inputs and expect take a dict of arrays by name, or the path of a .npz file"
         )
-    return {name: np.asarray(array) for name, array in (source or {}).items()}
+    try:
+        return {name: np.asarray(array) for name, array in (source or {}).items()}
+    except ValueError as error:
+        raise InputError(f"inputs and expect must hold arrays: {error}") from error
 
 
-def _samples(model: ir.Model, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _samples(
+    model: ir.Model, request: Request, arrays: dict[str, np.ndarray]
+) -> dict[str, np.ndarray]:
     values = {value.name or "": value for value in real_inputs(model)}
     samples = {}
     for name, array in arrays.items():
         if name not in values:
             raise InputError(f"inputs: {unknown('input', name, values)}")
         dtype, shape = values[name].dtype, values[name].shape
-        if (shape is not None and len(shape) != array.ndim) or not array.size:
+        # The first axis is spared: it may be a batch that is yet to be freed.
+        fixed = zip((request.inputs[name] or ())[1:], array.shape[1:], strict=False)
+        misfit = any(isinstance(term, int) and term != size for term, size in fixed)
+        if (shape is not None and len(shape) != array.ndim) or misfit or not array.size:
             raise InputError(
                 f"inputs: {name!r} is {listed(array.shape)}, and the model takes {shape}"
             )

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxfix._findings import Finding, RefusalError, refused
 from onnxfix._passes import annotate, emit, rewriting, versions
 from onnxfix._pipeline.job import Job
-from onnxfix._pipeline.request import Binding
+from onnxfix._pipeline.request import Binding, real_inputs
 from onnxfix._plan.expr import Repair
 from onnxfix._plan.guards import Guard
 from onnxfix._verify.diverge import first_divergence
@@ -20,6 +20,7 @@ from onnxfix._verify.lab import Feed, Outputs, Subject
 from onnxfix._verify.runtime import RunError
 
 REPORT_IT = "this is a gap in onnxfix: please report it, with the model if you can"
+NO_CHECKS = "--no-verify goes on without running the model"
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,14 @@ def cannot_run(model: ir.Model, error: RunError) -> Finding:
         message = f"the runtime does not know the operator {node.domain}.{node.op_type}"
         advice = "load its library with --custom-ops LIB, or skip the checks with --no-verify"
         return refused("unknown-operator", node, message, advice)
-    advice = "--no-verify repairs it without checks"
-    if error.kind == "run":
+    advice = NO_CHECKS
+    inputs = real_inputs(model)
+    if error.kind == "run" and all(isinstance(value.type, ir.TensorType) for value in inputs):
         advice = f"if it needs real data, give some with --inputs FILE.npz; {advice}"
-    return refused("cannot-run", node, f"ONNX Runtime cannot run the original: {error}", advice)
+        if unranked := [value.name for value in inputs if value.shape is None]:
+            advice = f"the file gives no shape for {unranked[0]!r}, so use --shape; or, {advice}"
+    unsure = "" if error.node or error.kind in ("run", "load") else " (at this node or before it)"
+    return refused("cannot-run", node, f"the original does not run: {error}{unsure}", advice)
 
 
 @dataclass

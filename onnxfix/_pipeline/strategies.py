@@ -16,7 +16,7 @@ from onnxfix._passes.emit import least_opset
 from onnxfix._pipeline.job import Baseline, Job
 from onnxfix._pipeline.request import Request
 from onnxfix._pipeline.steps import Steps, Witness, last_node
-from onnxfix._plan import alignment, framing, guards, strides
+from onnxfix._plan import alignment, framing, guards, sequences, strides
 from onnxfix._plan.batch import edits as batching
 from onnxfix._plan.expr import Repair
 from onnxfix._verify.rows import Rows
@@ -166,6 +166,8 @@ class Attempt:
         working = [name for name in request.independent if self.needs_work(name)]
         trace = job.trace(steps.model, request.bind())
         self._apply(steps, request, trace, alignment.signals)
+        if any(map(self.needs_work, self.request.axes)):
+            self._apply(steps, request, trace, sequences.plan)
         if set(working) - {request.batch}:
             self._apply(steps, request, trace, framing.plan)
         if not working:

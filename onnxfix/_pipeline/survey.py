@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -18,16 +20,17 @@ from onnxfix._pipeline.request import Binding, Request
 from onnxfix._plan import alignment, strides
 
 OLDEST_OPSET = 7  # that the runtime loads
-STAND_IN_BATCH, STAND_INS = 5, (67, 71, 79, 83, 89, 97)  # unlike the sizes that layers have
+# Sizes for axes whose traced size is unknown. The first are unlike those that layers have. The
+# others suit models with a short table, or a limit that cannot be derived, such as a square image.
+STAND_INS = ((67, 71, 79, 83, 89, 97), (11, 13, 17, 19), (64,), (224,), (1024,))
+STAND_IN_BATCH = 5
 MAX_RIVALS = 2
 
 
-def survey(job: Job, model: ir.Model, request: Request) -> Baseline:
+def survey(job: Job, model: ir.Model, request: Request, stand_ins: Sequence[int]) -> Baseline:
     job.progress("reading the graph")
-    stand_ins = {name: STAND_INS[k % len(STAND_INS)] for k, name in enumerate(request.axes)}
-    request = request.with_axes(
-        stand_in=stand_ins | {n: STAND_IN_BATCH for n in [request.batch] if n}
-    )
+    sizes = dict(zip(request.axes, itertools.cycle(stand_ins)))
+    request = request.with_axes(stand_in=sizes | {n: STAND_IN_BATCH for n in [request.batch] if n})
     baseline = _modernise(job, Baseline(model, request))
     baseline = _realign(job, baseline)
     baseline = _recover(job, _tie(job, baseline))
@@ -196,6 +199,9 @@ def _recover(job: Job, baseline: Baseline) -> Baseline:
         if not set(symbols) <= set(known) or not holds([condition], known):
             message = f"{condition.node.op_type} needs {condition}, and no sizes satisfy every node"
             advice = "if the model does run at some size, give it with --traced NAME=N"
+            if given := [s.name for s in symbols if s.name in job.options.traced]:
+                message = f"{condition.node.op_type} needs {condition}, which --traced contradicts"
+                advice = f"correct --traced {given[0]}, or leave it out"
             raise RefusalError([refused("unknown-trace", condition.node, message, advice)])
     ranges = {
         s: job.options.ranges[n] for n, s in binding.symbols.items() if n in job.options.ranges

@@ -23,6 +23,8 @@ from onnxfix._plan.expr import Expr, Repair, call, const, ref, reshape, sizes
 from onnxfix._plan.guards import Guard
 from onnxfix._plan.indices import IndexUses, caches, strides
 
+PRODUCTS = ("MatMul", "Gemm", "Einsum")
+
 
 class NoFormulaError(Exception):
     """The constant cannot be rebuilt at other sizes."""
@@ -133,6 +135,9 @@ def _grid(use: Use, array: np.ndarray, dims: Shape) -> Expr | None:
             grid = grid.take([0], axis)
     axes = {a: leaf.size for a, leaf in enumerate(leaves) if not leaf.static and grid.shape[a] > 1}
     expr = _formula(use, grid, axes) if axes else const(grid)
+    if expr is None and all(leaves[axis] in dims for axis in axes) and len(leaves) > len(dims):
+        shrunk = [leaf if grid.shape[a] > 1 else Dim.of(1) for a, leaf in enumerate(leaves)]
+        expr = None if any(dim.parts for dim in dims) else _table(use, grid, tuple(shrunk))
     if expr is None:
         return None
     if not axes:
@@ -197,11 +202,21 @@ def _table(use: Use, array: np.ndarray, dims: Shape) -> Expr:
     mirrored = np.array_equal(rows, rows[::-1]) or waves.spans_periods(array, axes)
     if len(axes) == 1 and (mirrored or len(np.unique(rows, axis=0)) < min(3, size.traced)):
         raise NoFormulaError("its pattern depends on the length")
-    whole = array.shape == use.trace.operand(use.node, use.index).stored.shape  # type: ignore[union-attr]
+    stored = use.trace.operand(use.node, use.index).stored
+    whole = stored is not None and array.shape == stored.shape
     expr: Expr = ref(use.node.inputs[use.index]) if whole else const(array)
-    ends = [dim.size if axis in axes else 1 for axis, dim in enumerate(dims) if not dim.static]
     cut = [axis for axis, dim in enumerate(dims) if not dim.static]
-    expr = call("Slice", expr, sizes([0] * len(cut)), sizes(ends), sizes(cut))
+    counts = [dims[axis].size if axis in axes else Size.of(1) for axis in cut]
+    # Tables of relative positions, which are multiplied into the scores, often count down.
+    default = None if use.node.op_type in PRODUCTS else "first"
+    message = f"a stored table has a row for each of {size}; a shorter input takes some of them"
+    options, topic = ["first", "last"], f"input{use.index}"
+    end = use.choices.ask(
+        "position-table", use.node, message, options, default=default, topic=topic
+    )
+    starts = [0 if end == "first" else count.traced - count for count in counts]
+    ends = [start + count for start, count in zip(starts, counts, strict=True)]
+    expr = call("Slice", expr, sizes(starts), sizes(ends), sizes(cut))
     use.kinds["a table by position"] = None
     use.guards.append(Guard(size // (size.traced + 1), f"{size} <= {size.traced}"))
     return call("Expand", expr, sizes(dim.size for dim in dims))

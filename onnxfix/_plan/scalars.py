@@ -86,7 +86,7 @@ def plan(trace: Trace, choices: Choices, rebuilt: list[Use]) -> Repair:
             m for u in node.outputs[0].uses() for m in sources.get(u.node, ()) if m.how == "sum"
         ]
         if own or ahead:
-            _examine(trace, choices, repair, node, [*own, *ahead])
+            _examine(trace, choices, repair, node, [*own, *ahead], ahead)
         sums = [m.size for m in own if m.how == "sum" and m not in fresh]
         fresh = fresh + [Mark(m.size * s, "sum") for m in fresh if m.how == "sum" for s in sums]
         if own or fresh:
@@ -146,7 +146,12 @@ def _extents(trace: Trace, mark: Mark) -> list[Size]:
 
 
 def _examine(
-    trace: Trace, choices: Choices, repair: Repair, node: ir.Node, marks: list[Mark]
+    trace: Trace,
+    choices: Choices,
+    repair: Repair,
+    node: ir.Node,
+    marks: list[Mark],
+    ahead: list[Mark],
 ) -> None:
     kind = node.op_type
     for index, value in enumerate(node.inputs):
@@ -154,7 +159,7 @@ def _examine(
         array = tensor.value if tensor and tensor.origin is Origin.CONSTANT else None
         if array is None or not array.size or (array != array.flat[0]).any():
             continue
-        forms = [form for mark in marks for form in _factors(trace, mark)]
+        forms = [f for m in marks for f in _factors(trace, m) if f.sure or m not in ahead]
         if kind in ("Div", "Mod") and index == 1:
             forms = [form.inverse() for form in forms]
         elif kind in ("Add", "Sub", "Min", "Clip"):
@@ -167,7 +172,9 @@ def _examine(
         matches = {str(f): f for f in forms if math.isclose(f.traced, number, rel_tol=slack)}
         if not matches or number == 1:
             continue
-        sure = [name for name, form in matches.items() if form.sure]
+        sure = [
+            name for name, form in matches.items() if form.sure or _is_unbiasing(trace, node, form)
+        ]
         message = f"the scalar {number:g} equals {' and '.join(matches)} at the traced size"
         default = sure[0] if len(sure) == 1 else None
         choice = choices.ask("size-in-scalar", node, message, [*matches, "fixed"], default=default)
@@ -176,6 +183,20 @@ def _examine(
             widened = call("Unsqueeze", expr, axes=list(range(array.ndim))) if array.ndim else expr
             repair.edit(node).operands[index] = widened
             repair.found("size-in-scalar", node, "a scalar holds the traced size", number, choice)
+
+
+def _is_unbiasing(trace: Trace, node: ir.Node, form: Form) -> bool:
+    """Whether the node is one half of `mean * n / (n - 1)`."""
+    if form.bottom != 1 or node.op_type not in ("Mul", "Div"):
+        return False
+    scales = node.op_type == "Mul"
+    kind, number = ("Div", form.traced - 1) if scales else ("Mul", form.traced + 1)
+    return any(
+        (value := trace.operand(other, index).value) is not None and bool(np.all(value == number))
+        for other in (node.successors() if scales else node.predecessors())
+        if other.op_type == kind
+        for index in (0, 1)
+    )
 
 
 def _folded_positions(trace: Trace, choices: Choices) -> None:

@@ -25,8 +25,7 @@ class Rows:
         """These rows of a feed that has `count`."""
         picked = dict(feed)
         for name, axis in self.axes.items():
-            parts = np.split(feed[name], count, axis)
-            picked[name] = np.concatenate([parts[row] for row in rows], axis)
+            picked[name] = _take(feed[name], count, rows, axis)
         return picked
 
     def answers(self, feed: Feed, count: int, optimize: bool = False) -> list[Outputs]:
@@ -56,6 +55,13 @@ class Rows:
                 return None
             found[name] = fits[0]
         return found
+
+
+def _take(value: Any, count: int, rows: Sequence[int], axis: int) -> Any:
+    if isinstance(value, list):
+        return [_take(item, count, rows, axis) for item in value]
+    parts = np.split(value, count, axis)
+    return np.concatenate([parts[row] for row in rows], axis)
 
 
 def mismatch(

@@ -154,6 +154,16 @@ def loop(op: Site) -> None:
         op.results[index] = Tensor(None if shape is None else (trips, *shape))
 
 
+@rule("Optional OptionalGetElement")
+def optional(op: Site) -> None:
+    op.output(op.along(0))
+
+
+@rule("OptionalHasElement SequenceLength")
+def presence(op: Site) -> None:
+    op.output([]).origin = Origin.DATA
+
+
 @rule("SequenceEmpty SequenceInsert")
 def sequence(op: Site) -> None:
     op.results[0] = Tensor(element=op.shape(1) if op.has(1) else None)

@@ -6,9 +6,10 @@ import numpy as np
 
 from onnxfix._analysis.dims import Dim
 from onnxfix._analysis.rules.creation import repeated
+from onnxfix._analysis.rules.slicing import NEAR
 from onnxfix._analysis.site import Site, UnderivableError, rule
 from onnxfix._analysis.sizes import Kind
-from onnxfix._analysis.trace import Lane, Origin
+from onnxfix._analysis.trace import Lane, Origin, Shape
 
 
 def _indexed(op: Site, dim: Dim, component: int | None = None) -> None:
@@ -37,7 +38,7 @@ def _indexed(op: Site, dim: Dim, component: int | None = None) -> None:
 def _settle_cover(op: Site, dim: Dim, component: int | None) -> None:
     """Evenly spaced indices that run through a whole axis are as many as fit in it."""
     size, table = op.solver.size(dim.size), op.tensor(1).value
-    if table is None or not table.size or not size.has(Kind.FREE):
+    if table is None or not table.size:
         return
     table = table if component is None else table[..., component]
     runs = []
@@ -45,12 +46,15 @@ def _settle_cover(op: Site, dim: Dim, component: int | None) -> None:
         steps = np.unique(np.diff(table, axis=axis))
         if len(steps) == 1 and steps[0]:
             runs.append((abs(int(steps[0])), count))
-    step, count = max(runs, key=lambda run: run[0], default=(0, Dim.of(0)))
-    if not count.size.has(Kind.OPEN):
-        return
-    if 0 <= table.min() < step and table.max() + step >= size.traced:
+    step, count = max(runs, key=lambda r: (r[0], r[1].traced), default=(0, Dim.of(0)))
+    spare = size.traced - step * count.traced
+    if size.has(Kind.OPEN) and count.size.has(Kind.FREE) and abs(spare) <= NEAR:
+        if op.node.op_type.startswith("Scatter"):  # into a tensor that was made for the purpose
+            op.equal(dim, count.size * step + spare)
+    elif size.has(Kind.FREE) and count.size.has(Kind.OPEN):
         first = int(table.max()) - (count.traced - 1) * step
-        op.equal(count, dim if (first, step) == (0, 1) else (size - first - 1) // step + 1)
+        if 0 <= table.min() < step and table.max() + step >= size.traced:
+            op.equal(count, dim if (first, step) == (0, 1) else (size - first - 1) // step + 1)
 
 
 @rule("Gather")
@@ -177,8 +181,24 @@ def compress(op: Site) -> None:
 @rule("GridSample")
 @rule("GridSample", domain="com.microsoft")
 def grid_sample(op: Site) -> None:
-    op.across(op.shape(0)[2:], "window")
-    op.output([op.lane((0, 0), (1, 0)), op.lane((0, 1)), *op.shape(1)[1:-1]])
+    image, grid = op.shape(0)[2:], op.shape(1)[1:-1]
+    op.across(image, "window")
+    if [dim.traced for dim in image] == [dim.traced for dim in grid]:
+        op.later(0, lambda: _settle_grid(op, image, grid))
+    op.output([op.lane((0, 0), (1, 0)), op.lane((0, 1)), *grid])
+
+
+def _settle_grid(op: Site, image: Shape, grid: Shape) -> None:
+    size = op.solver.size
+    pairs = zip(image, grid, strict=True)
+    loose = [(a, b) for a, b in pairs if size(a.size).has(Kind.FREE) > size(b.size).has(Kind.FREE)]
+    message, options = "the grid is as large as the image that it samples", ["image", "fixed"]
+    if (
+        loose
+        and op.choices.ask("resize-target", op.node, message, options, default="image") != "fixed"
+    ):
+        for a, b in loose:
+            op.equal(b, a)
 
 
 @rule("AffineGrid")

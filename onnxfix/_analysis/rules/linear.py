@@ -95,11 +95,9 @@ def einsum(op: Site) -> None:
     for name in dict.fromkeys(name for term in terms for name in term):
         members = [(i, a) for i, term in enumerate(terms) for a, n in enumerate(term) if n == name]
         distinct = dict(members)
-        lane = op.lane(*distinct.items(), broadcasts=operands if name.isdigit() else ())
-        if name.isalpha() and any(op.shape(i)[a].size == 1 for i, a in members):
-            op.lanes.pop()
-            lane = op.lane(*distinct.items(), broadcasts=operands)
-        axes[name] = lane
+        ones = {op.shape(index)[axis].size == 1 for index, axis in members}
+        stretches = name.isdigit() or len(ones) > 1
+        axes[name] = lane = op.lane(*distinct.items(), broadcasts=operands if stretches else ())
         if name not in result or len(distinct) < len(members):
             op.lanes.pop()
             for index, axis in members:

@@ -43,6 +43,8 @@ def reshape(op: Site) -> None:
 
 def _follow_strides(op: Site, shape: Shape, held: list[Size], target: list[int]) -> list[Dim]:
     leaves = [leaf for dim in shape for leaf in op.solver.structured(dim).leaves()]
+    if any(entry == -1 and size == 1 for entry, size in zip(held, target, strict=True)):
+        leaves = [piece for leaf in leaves for piece in _with_unit_apart(leaf)]
     axes: list[list[Dim]] = [[] for _ in target]
     edges = list(itertools.accumulate(target, lambda a, b: a * b, initial=1))
     start, group = 1, []
@@ -65,6 +67,12 @@ def _follow_strides(op: Site, shape: Shape, held: list[Size], target: list[int])
             if op.solver.size(dims[axis].size) != size and not size.has(Kind.OPEN):
                 dims[axis] = op.equal(Dim(size), dims[axis])
     return dims
+
+
+def _with_unit_apart(leaf: Dim) -> list[Dim]:
+    """`16*h` at h=1, as its two factors."""
+    unit = leaf.size.divide(leaf.traced) if leaf.traced > 1 else None
+    return [Dim(unit), Dim.of(leaf.traced)] if unit is not None and unit.symbol else [leaf]
 
 
 def _ranges(edges: Sequence[int]) -> list[tuple[int, tuple[int, int]]]:
@@ -102,14 +110,23 @@ def _settle_cut(op: Site, whole: Dim, pieces: list[Dim], inferred: list[bool]) -
         for i, found in zip(loose, exact.pop(), strict=True):
             op.equal(pieces[i], found)
         return
-    # A piece that some table spans is a window. Otherwise blocks usually outnumber their length.
+    # A piece that a table or an attention spans is a window. Otherwise blocks usually outnumber
+    # their length.
     tables = {
         symbol
         for shape in op.trace.constants.values()
         for dim in shape
         for symbol in op.solver.size(dim.size).symbols
     }
+    attended = {
+        symbol
+        for across in op.trace.across
+        if across.how == "dot"
+        for symbol in op.solver.size(across.dim.size).symbols
+    }
     likely = [i for i in loose if not tables.intersection(op.solver.size(pieces[i].size).symbols)]
+    if len(likely) != 1:
+        likely = [i for i in loose if attended.isdisjoint(op.solver.size(pieces[i].size).symbols)]
     if len(likely) != 1:
         counts = [pieces[i].traced for i in loose]
         largest = [i for i in loose if sum(n >= pieces[i].traced for n in counts) == 1]
@@ -152,6 +169,8 @@ def _place_units(
         for index, unit in enumerate(free):
             named = [a for a in near if held[a].number is None and held[a].divide(unit.size)]
             is_batch = unit.size == op.trace.reading.batch
+            if len(free) == len(ones) == 1 and not any(unit in d.leaves() for d in whole_axes):
+                named += [axis for axis in ones if held[axis] == -1]
             if named:
                 axis = named[0]
             elif len(ones) == len(units) and (is_batch or unit in whole_axes):

@@ -158,6 +158,8 @@ def _settle_point(op: Site, dim: Dim, position: Dim, topic: str) -> None:
     default = None
     if max(number, whole - number) <= NEAR:
         default = None  # close to both ends
+    elif related and number > NEAR and options["end"] not in related:
+        default = next((str(s) for s in related if s.symbol and str(s) in options), None)
     elif 2 * number < whole and (number <= NEAR or (4 * number < whole and not related)):
         default = "start"
     elif 2 * number > whole + 1 and (whole - number <= NEAR or options["end"] in related):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from onnxfix._analysis.dims import Dim
+from onnxfix._analysis.dims import Dim, merged
+from onnxfix._analysis.rules.creation import repeated
 from onnxfix._analysis.site import Site, UnderivableError, rule
-from onnxfix._analysis.sizes import Kind, Size, ceil_div
+from onnxfix._analysis.sizes import Kind, Size, ceil_div, product
 from onnxfix._analysis.trace import Lane
 
 
@@ -165,7 +167,7 @@ def _whole_map(op: Site, windows: list[Window]) -> list[int]:
         return []
     # A small kernel may be one more step of downsampling that happened to end at 1.
     small = all(w.span.traced <= 3 and w.stride > 1 for w in free)
-    repeated = any(
+    recurs = any(
         other.op_type == op.node.op_type and [w.span for w in found] == [w.span for w in windows]
         for other, found in op.trace.noted("pool").items()
     )
@@ -174,7 +176,7 @@ def _whole_map(op: Site, windows: list[Window]) -> list[int]:
         op.node,
         f"the kernel covers all of {' and '.join(str(w.dim.size) for w in free)}",
         ["global", "window"],
-        default="global" if not small else "window" if repeated else None,
+        default="global" if not small else "window" if recurs else None,
     )
     if choice == "window":
         return []
@@ -211,3 +213,31 @@ def dft(op: Site) -> None:
     axes = op.along(0, skip=[axis, len(shape) - 1])
     axes[axis] = Dim(length // 2 + 1 if one_sided and not inverse else length)
     op.output([*axes[:-1], 1 if one_sided and inverse else 2])
+
+
+@rule("Col2Im")
+def col2im(op: Site) -> None:
+    _, channels, blocks = op.shape(0)
+    held, kernel = op.entries(1), op.entries(2)
+    image = [repeated(op, size) for size in held]
+    op.operand(1, held, [dim.size for dim in image])
+    counts = [_slide(op, window) for window in _windows(op, image, kernel)]
+    factors = op.solver.structured(blocks).factors
+    if op.repairing and [f.traced for f in factors] == [count.traced for count in counts]:
+        for factor, window in zip(factors, _windows(op, image, kernel), strict=True):
+            op.later(0, functools.partial(_settle_image, op, window, factor))
+    else:
+        op.equal(blocks, merged(counts))
+    op.output([op.lane((0, 0)), channels.size // product(kernel), *image])
+
+
+def _settle_image(op: Site, window: Window, count: Dim) -> None:
+    """The image is as large as one from which `count` blocks could have been taken."""
+    dim, blocks = window.dim, op.solver.size(count.size)
+    if not op.solver.size(dim.size).has(Kind.OPEN):
+        return
+    room = window.before + window.after - window.span
+    fitting = (
+        s for s in op.trace.candidates(dim.traced) if (s + room) // window.stride + 1 == blocks
+    )
+    op.equal(dim, next(fitting, (blocks - blocks.traced) * window.stride + dim.traced))

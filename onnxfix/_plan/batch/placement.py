@@ -55,12 +55,14 @@ class Placement:
     def row(self, value: ir.Value | None) -> Row:
         assert value is not None
         if value not in self._rows:
-            shape, node = self.trace.sizes(value), value.producer() or value.consumers()[0]
+            shape, node = self.trace.sizes(value), value.producer()
+            node = node or next(iter(value.consumers()), None)
+            kind = "an input" if node is None else node.op_type
             if shape is None:
-                message = f"the shape that {node.op_type} gives for one row is unknown"
+                message = f"the shape that {kind} gives for one row is unknown"
                 raise RefusalError([refused("no-batch-rule", node, message, "")])
             if value in self.batched and any(size.has(Kind.DATA) for size in shape):
-                message = f"the size of what {node.op_type} gives depends on each row's data"
+                message = f"the size of what {kind} gives depends on each row's data"
                 raise RefusalError([refused("no-batch-rule", node, message, "")])
             self._rows[value] = shape
         return self._rows[value]
