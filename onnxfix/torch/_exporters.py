@@ -6,6 +6,7 @@ import contextlib
 import copy
 import itertools
 import logging
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -60,7 +61,7 @@ def quietly() -> Iterator[None]:
 def first_line(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
-    line = str(error).strip().partition("\n")[0].partition("  [")[0]
+    line = re.sub(r":\s*\n[-\s]*", ": ", str(error).strip()).partition("\n")[0].partition("  [")[0]
     return line[:200] or type(error).__name__
 
 

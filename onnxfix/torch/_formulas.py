@@ -13,7 +13,8 @@ import numpy as np
 from onnxfix._plan.expr import Expr, call, cast, const
 
 MOST_FACTORS, MOST_COMBINED = 3, 12
-LARGEST_DENOMINATOR = 64
+LARGEST_DENOMINATOR, LARGEST_DIVISOR = 64, 1024
+INT64 = np.dtype(np.int64)
 ROUNDING = 4  # a stored float may be off by this many of its last places
 
 
@@ -49,7 +50,7 @@ def fit(values: np.ndarray, sizes: Sequence[Term]) -> Term | None:
     computed: np.dtype
     with np.errstate(all="ignore"):
         if values.dtype.kind in "iu":
-            found, computed = _whole(wanted, _combined(sizes)), np.dtype(np.int64)
+            found, computed = _whole(wanted, _combined(sizes)), INT64
         else:
             rounding = max(ROUNDING * float(np.finfo(values.dtype).eps), 1e-9)
             computed = np.dtype(np.float64 if values.dtype == np.float64 else np.float32)
@@ -108,31 +109,53 @@ def _simple(number: float) -> float:
 def _real(
     wanted: np.ndarray, terms: Sequence[Term], rounding: float, dtype: np.dtype
 ) -> Iterator[Term]:
-    for through_zero, term, form in itertools.product((True, False), terms, _FORMS):
+    """Plain coefficients come first, since free ones fit much within the rounding of a float16."""
+    readings: list[tuple[bool, Callable[[float], float]]] = [(True, round), (False, round)]
+    readings += [(True, float), (False, _simple), (False, float)]
+    for (through_zero, read), term, form in itertools.product(readings, terms, _FORMS):
         x, y = np.array(term.values), form.undo(wanted)
-        slope, offset = _line(x, y, through_zero)
-        if not np.isfinite([slope, offset]).all():
-            continue
-        for a, b in ((_simple(slope), _simple(offset)), (slope, offset)):
-            if np.allclose(a * x + b, y, rtol=2 * rounding, atol=0):
+        coefficients = _line(x, y, through_zero)
+        if np.isfinite(coefficients).all():
+            a, b = map(read, coefficients)
+            if a and np.allclose(a * x + b, y, rtol=2 * rounding, atol=0):
                 line = _linear(term, a, b, dtype)
                 yield Term(tuple(wanted), form.build(line.expr), form.text.format(line.text))
 
 
 def _whole(wanted: np.ndarray, terms: Sequence[Term]) -> Iterator[Term]:
-    """`a*size + b`, or else a size divided by a number, rounded down or up."""
-    int64 = np.dtype(np.int64)
+    """`a*size + b`, or else what comes of dividing a size by a number."""
     for through_zero, term in itertools.product((True, False), terms):
         a, b = _line(np.array(term.values), wanted, through_zero)
         if np.isfinite([a, b]).all():
-            line = _linear(term, round(a), round(b), int64)
+            line = _linear(term, round(a), round(b), INT64)
             if line.values == tuple(wanted):
                 yield line
     for term in terms:
         x = np.array(term.values)
-        for divisor in range(2, int(min(x.max(), LARGEST_DENOMINATOR**2)) + 1):
-            for lift in (0, divisor - 1):
-                if np.array_equal((x + lift) // divisor, wanted):
-                    line = _linear(term, 1, lift, int64)
-                    quotient = call("Div", line.expr, const([divisor], int64))
-                    yield Term(tuple(wanted), quotient, f"({line.text})//{divisor}")
+        for k in _divisors(int(x.max())):
+            down, up = x // k, -(-x // k)
+            results = (down, up, down * k, up * k, x - down * k, up * k - x)
+            for position, result in enumerate(results):
+                if np.array_equal(result, wanted):
+                    yield Term(tuple(wanted), *_divisions(term, k)[position])
+
+
+def _divisors(size: int) -> list[int]:
+    """Powers of two come first. A size may also be padded to more than itself."""
+    return sorted(range(2, min(2 * size, LARGEST_DIVISOR) + 1), key=lambda k: k.bit_count() > 1)
+
+
+def _divisions(term: Term, k: int) -> list[tuple[Expr, str]]:
+    """The quotient rounded down and up, the multiple below and above, and the gaps to those."""
+    size, text, divisor = term.expr, term.text, const([k], INT64)
+    down = call("Div", size, divisor)
+    up = call("Div", call("Add", size, const([k - 1], INT64)), divisor)
+    below, above = call("Mul", down, divisor), call("Mul", up, divisor)
+    return [
+        (down, f"{text}//{k}"),
+        (up, f"({text} + {k - 1})//{k}"),
+        (below, f"{text}//{k}*{k}"),
+        (above, f"({text} + {k - 1})//{k}*{k}"),
+        (call("Sub", size, below), f"{text}%{k}"),
+        (call("Sub", above, size), f"-{text}%{k}"),
+    ]

@@ -64,7 +64,7 @@ def deliver(exporter: Exporter, goal: Goal, first: Draft) -> Result:
     narrow: list[Result] = []
     remarks: list[Finding] = []
     trials = Trials(goal, first)
-    for aim, draft in _drafts(exporter, goal, first, remarks):
+    for aim, draft in _drafts(exporter, goal, first, trials, remarks):
         try:
             result = attempt(aim, draft, trials)
         except RefusalError as refusal:
@@ -81,7 +81,7 @@ def deliver(exporter: Exporter, goal: Goal, first: Draft) -> Result:
 
 
 def _drafts(
-    exporter: Exporter, goal: Goal, first: Draft, remarks: list[Finding]
+    exporter: Exporter, goal: Goal, first: Draft, trials: Trials, remarks: list[Finding]
 ) -> Iterator[tuple[Goal, Draft]]:
     """The export as it came; one from a plainer example; one with formulas for its constants."""
     yield goal, first
@@ -96,6 +96,8 @@ def _drafts(
             draft = _noted(_again(exporter, goal.at(start)), first, f"at {spell(start)}")
             yield goal, draft
         others = _other_sizes(goal, start)
+        for sizes in others:  # a constant that moves there and fits no formula must not slip by
+            trials.add(goal, sizes)
         base, *drafts = (_again(exporter, goal.at(s), unfolded=True) for s in (start, *others))
         where = f"at {'; '.join(map(spell, (start, *others)))}"
         yield goal, refit([_noted(base, first, where), *drafts], remarks)

@@ -41,8 +41,14 @@ class Trials:
     """Inputs with the module's answers, which every model of one export is held against."""
 
     def __init__(self, goal: Goal, first: Draft) -> None:
+        self._goal = goal
         self._notes: list[Finding] = []
         self._trials = list(_trials(goal, first, self._notes))
+
+    def add(self, goal: Goal, sizes: Sizes) -> None:
+        arguments = goal.at(sizes, fresh=True)
+        if (want := goal.reference.answer(arguments)) is not None:
+            self._trials.append((self._goal.sizes_of(arguments), arguments, want))
 
     def sweep(self, lab: Lab, model: ir.Model, inputs: Inputs, axes: Iterable[Axis]) -> Sweep:
         """Raises `RefusalError` at a wrong answer, or at an error inside the limits of `axes`."""

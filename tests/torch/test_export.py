@@ -19,7 +19,7 @@ import onnxfix
 import onnxfix.torch
 
 SCRIPT = {"dynamo": False, "input_names": ["x"], "dynamic_axes": {"x": {0: "batch", 1: "seq"}}}
-DYNAMO = {"dynamic_shapes": {"x": {0: "batch", 1: "seq"}}}
+DYNAMO = {"dynamic_shapes": {"x": {0: Dim("batch"), 1: Dim("seq")}}}
 both_exporters = pytest.mark.parametrize("options", [SCRIPT, DYNAMO], ids=["script", "dynamo"])
 
 

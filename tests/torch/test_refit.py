@@ -30,6 +30,7 @@ LEAKS = {
     "logarithm": lambda x: x * (0.37 * math.log(len(x[0]))),
     "inner-size": frames,
     "filled": lambda x: x @ torch.full((len(x[0, 0]), 2), 3 / len(x[0, 0])),
+    "padding": lambda x: functional.pad(x, (0, -len(x[0, 0]) % 8)),
     "third": lambda x: x[:, len(x[0]) // 3 :],
 }
 
@@ -101,6 +102,8 @@ N = Term((12.0, 17.0, 23.0), Ref("n"), "n")
         (np.array([144, 289, 529]), "n*n"),
         (np.array([3, 5, 6]), "(n + 3)//4"),
         (np.float32([11, 16, 22]) ** -1, "1/(n - 1)"),
+        (np.array([4, 7, 1]), "-n%8"),
+        (np.sqrt(np.float16([13, 18, 24])), "sqrt(n + 1)"),
         (np.array([25, 35, 48]), None),
         (np.float32([25, 35, 47.001]), None),
         (np.sin(np.float32(N.values)), None),

@@ -1,5 +1,7 @@
 """Exports that torch alone gets wrong, or does not make."""
 
+import operator
+
 import pytest
 import torch
 from torch import nn
@@ -35,6 +37,17 @@ def test_a_batch_that_the_module_itself_fixes_is_checked_by_rows(module_of, expo
     report = export(module, (torch.randn(4, 10),), dynamic_shapes={"x": {0: Dim("batch")}})
     assert report.axes[0].checked_against == ("the original, row by row",)
     agrees(module_of(lambda x: x.reshape(-1, 2, 5).softmax(-1)), torch.randn(7, 10))
+
+
+def test_an_export_that_dies_on_a_guard(module_of, export, agrees):
+    module = module_of(lambda x: x.reshape(operator.index(x.shape[0]), 2, 5).softmax(-1))
+    args, shapes = (torch.randn(4, 10),), {"x": {0: Dim.DYNAMIC}}
+    with pytest.raises(
+        torch.onnx.OnnxExporterError, match="conflicts between user-specified ranges"
+    ):
+        torch.onnx.export(module, args, dynamic_shapes=shapes)
+    assert "export-relaxed" in codes(export(module, args, dynamic_shapes=shapes))
+    agrees(module, torch.randn(7, 10))
 
 
 def test_an_export_that_succeeds_only_statically(module_of, export, agrees):
@@ -127,7 +140,14 @@ def test_the_phase_of_a_scaled_stft(module_of, export, agrees):
         return torch.angle(torch.linspace(1, 2, 9) * z.transpose(1, 2) / 4).cos()
 
     module = module_of(function)
-    export(module, torch.randn(2, 60), input_names=["x"], dynamic_axes={"x": [0, 1]}, dynamo=False)
+    export(
+        module,
+        torch.randn(2, 60),
+        input_names=["x"],
+        dynamic_axes={"x": [0, 1]},
+        dynamo=False,
+        opset_version=17,
+    )
     agrees(module, torch.randn(3, 99))
     agrees(module, torch.zeros(1, 20))
 
