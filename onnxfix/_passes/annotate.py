@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 import onnx_ir as ir
@@ -10,6 +11,8 @@ from onnxfix._analysis.sizes import Kind, Size
 from onnxfix._analysis.trace import Trace
 from onnxfix._passes.emit import all_values
 from onnxfix._report import Dims
+
+MADE_UP = re.compile(r"None|unk__\d+|.*_dim_\d+")  # names that exporters generate
 
 
 def dims_of(value: ir.Value) -> Dims | None:
@@ -59,7 +62,7 @@ def annotate(model: ir.Model, trace: Trace, declared: Mapping[str, Dims | None])
     names = {size: name for name, size in inputs.items()}
     for output, dims in declared.items():
         for dim, size in zip(dims or (), sizes.get(output) or (), strict=False):
-            plain = isinstance(dim, str) and dim.isidentifier() and dim != "None"
+            plain = isinstance(dim, str) and dim.isidentifier() and not MADE_UP.fullmatch(dim)
             if plain and size.number is None and size not in names and dim not in names.values():
                 names[size] = str(dim)
 

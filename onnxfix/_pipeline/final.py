@@ -34,6 +34,7 @@ LENGTH_IN_VALUES = {
     "baked-index",
     "ambiguous-cut",
     "same-padding",
+    "resize-target",
 }
 
 
@@ -307,7 +308,7 @@ class _Examiner:
         traced = attempt.request.sizes
         if not attempt.needs_work(name) or not attempt.baseline.trusted:
             return
-        if any(finding.code in LENGTH_IN_VALUES for finding in oracles.candidate.findings):
+        if any(f.code in LENGTH_IN_VALUES or f.after == "last" for f in oracles.candidate.findings):
             return
         symbol = oracles.binding.symbols[name]
         averaged = any(across.how == "mean" for across in roles.mixing(oracles.trace, symbol))

@@ -115,7 +115,7 @@ def _tie(job: Job, baseline: Baseline) -> Baseline:
 def _suspects(trace: Trace, batch: Symbol | None) -> list[Condition]:
     """`batch == 1`, if the rows are lost in a way that only makes sense for a single one."""
     outputs = trace.model.graph.outputs
-    if batch is None or batch.recorded:
+    if batch is None or (batch.recorded and batch.traced > 1):
         return []
     shapes = [(value, trace.sizes(value)) for value in outputs]
     lost = any(s is not None and Size.of(batch) not in s for _, s in shapes)
@@ -214,7 +214,7 @@ def _recover(job: Job, baseline: Baseline) -> Baseline:
         traced={s.name: n for s, n in best.items()}, stand_in={s.name: n for s, n in sizes.items()}
     )
     baked = {s.name for symbols in pins.values() for s in symbols} | {s.name for s in best}
-    baked |= set(job.options.traced)
+    baked |= set(job.options.traced) - {request.batch}
     others = tuple({s.name: n for s, n in row.items()} for row in _distinct(trace, best, rivals))
     return replace(baseline, request=request, baked=frozenset(baked), rivals=others)
 

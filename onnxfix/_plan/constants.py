@@ -70,7 +70,7 @@ def plan(trace: Trace, choices: Choices, uses: IndexUses) -> tuple[Repair, list[
             continue
         repair.edit(node).operands[index] = expr
         kinds = " and ".join(use.kinds or ["identical copies"])
-        message = f"a constant was folded at the traced size: {kinds}"
+        message = f"{kinds}, folded at the traced size"
         repair.found("folded-constant", node, message, listed(stored.shape), wanted)
         rebuilt.append(use)
     return repair, rebuilt

@@ -155,6 +155,18 @@ def scan(b):
     return graph([b, 4, 3], body, start=np.zeros((b, 3)))
 
 
+def pieces_in_a_sequence(b):
+    body = """s = SplitToSequence<axis=1>(x, widths)  p = SequenceAt(s, zero)
+        q = SequenceAt(s, last)  y = Concat<axis=1>(q, p)"""
+    return graph([b, 5], body, widths=[2, 3], zero=0, last=-1)
+
+
+def stretched_by_einsum(b):
+    return graph(
+        [b, 3], 'y = Einsum<equation="bd,jbd->bj">(x, w)', w=np.tile(weights(4, 1, 3), (1, b, 1))
+    )
+
+
 def function(b):
     source = """<domain: "local", opset_import: ["": 18]>
         flatten (v, shape) => (out) { c = Cast<to=7>(shape)  out = Reshape(v, c) }"""
@@ -162,6 +174,11 @@ def function(b):
 
 
 def without_a_rule(b):
+    body = "m = Reshape(x, square)  y = com.microsoft.Inverse(m)"
+    return graph([b, 4], body, square=[b, 2, 2])
+
+
+def determinants(b):
     return graph([b, 8], "m = Reshape(x, square)  y = Det(m)", square=[b, 2, 2, 2])
 
 
@@ -215,8 +232,11 @@ MODELS = [
     branch,
     loop,
     scan,
+    pieces_in_a_sequence,
+    stretched_by_einsum,
     function,
     without_a_rule,
+    determinants,
     classical,
     fused,
     four_bit,

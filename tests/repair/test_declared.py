@@ -42,3 +42,12 @@ def test_a_squeeze_without_axes_keeps_a_batch_of_one():
     model = graph(["batch", 1, 3], "y = Squeeze(x)", "float[batch,3] y")
     x = weights(1, 1, 3)
     assert_answers(onnxfix.repair(model), {"x": x}, [x[:, 0]])
+
+
+def test_a_limit_that_cannot_be_derived_is_no_fault():
+    body = """n = Size(x)  f = Cast<to=1>(n)  r = Sqrt(f)  side = Cast<to=7>(r)
+        square = Expand(side, two)  y = Reshape(x, square)"""
+    model = graph(["height", "width"], body, "float[a,b] y", two=[2])
+    fixed, report = onnxfix.repair_with_report(model, batch="none")
+    assert (report.outcome, codes(report, "note")) == ("unchanged", {"limit"})
+    assert_answers(fixed, {"x": weights(2, 8)}, [weights(2, 8).reshape(4, 4)])

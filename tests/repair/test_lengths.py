@@ -208,6 +208,14 @@ def offsets_into_flattened_channels(seq=12):
     return graph(f"float[3,{seq}] x, int64[3] at", body, flat=[-1], offsets=np.arange(3) * seq)
 
 
+@fires("folded-constant")
+def rows_scaled_by_a_derived_length(batch=2, seq=12):
+    body = """n = Shape<start=1>(x)  start = Mul(rows, n)  i = Add(start, columns)
+        f = Reshape(x, flat)  y = Gather(f, i)"""
+    rows, columns = np.arange(batch)[:, None], np.arange(seq)[None]
+    return graph([batch, seq], body, rows=rows, columns=columns, flat=[-1])
+
+
 @fires("size-in-scalar")
 def mean_by_division(seq=12):
     return graph([1, seq, 3], "s = ReduceSum(x, one)  y = Mul(s, k)", one=[1], k=1 / seq)
@@ -216,6 +224,53 @@ def mean_by_division(seq=12):
 @stays("size-in-scalar")
 def scalar_that_equals_the_length(seq=12):
     return graph([1, seq, 3], "y = Mul(x, k)", k=12.0)
+
+
+@fires("size-in-scalar")
+def unbiased_variance(seq=12):
+    body = "q = Mul(x, x)  m = ReduceMean(q, one)  t = Mul(m, n)  y = Div(t, less)"
+    return graph([1, seq, 3], body, one=[1], n=float(seq), less=seq - 1.0)
+
+
+@fires("baked-size")
+def padded_to_blocks_and_cut_back(seq=13):
+    body = """p = Pad(x, pads)  r = Reshape(p, blocks)  s = Softmax(r)  f = Reshape(s, flat)
+        y = Slice(f, zero, end)"""
+    return graph([seq], body, pads=[0, -seq % 5], blocks=[-1, 5], flat=[-1], zero=[0], end=[seq])
+
+
+@fires("baked-reshape")
+def attention_in_windows(width=16):
+    body = "w = Reshape(x, windows)  k = Transpose<perm=[0,2,1]>(w)  y = MatMul(k, w)"
+    return graph([width, 3], body, windows=[width // 4, 4, 3])
+
+
+@fires("folded-constant")
+def shifted_into_zeros(seq=12):
+    body = "s = Slice(x, zero, end)  y = ScatterND(zeros, where, s)"
+    where = np.arange(1, seq)[:, None]
+    return graph([seq, 3], body, zero=[0], end=[-1], zeros=np.zeros((seq, 3)), where=where)
+
+
+@fires("folded-constant")
+def sliding_windows_by_gather(seq=12):
+    return graph(
+        [1, seq], "y = Gather<axis=1>(x, at)", at=np.arange(3)[:, None] + np.arange(seq - 2)
+    )
+
+
+@fires("baked-size")
+def sampling_grid(height=8, width=8):
+    body = "g = AffineGrid(theta, size)  y = GridSample(x, g)"
+    shape = [1, 2, height, width]
+    return graph(shape, body, opset=20, theta=weights(1, 2, 3), size=shape)
+
+
+@fires("baked-size")
+def blocks_folded_into_an_image(height=8, width=8):
+    body = """s = SpaceToDepth<blocksize=2>(x)  f = Reshape(s, flat)
+        y = Col2Im<strides=[2,2]>(f, size, k)"""
+    return graph([1, 1, height, width], body, flat=[1, 4, -1], size=[height, width], k=[2, 2])
 
 
 @fires("unrolled-frames")
@@ -321,6 +376,14 @@ def window_function(seq=12):
     return graph([1, seq], "y = Mul(x, window)", window=np.hanning(seq)[None])
 
 
+def relative_positions(seq=12):
+    return graph(
+        [seq, 4],
+        "k = Transpose(x)  s = MatMul(x, k)  r = MatMul(x, table)  y = Add(s, r)",
+        table=weights(1, 4, 64)[..., -seq:],
+    )
+
+
 def cut_near_both_ends(seq=3):
     return graph([1, seq], "y = Slice(x, one, end, one)", one=[1], end=[END])
 
@@ -334,6 +397,7 @@ def cut_near_both_ends(seq=3):
         (pyramid_pool, "adaptive-pool"),
         (window_function, "folded-constant"),
         (cut_near_both_ends, "ambiguous-cut"),
+        (relative_positions, "position-table"),
     ],
 )
 def test_what_the_file_cannot_say_is_refused(build, code):
@@ -359,6 +423,10 @@ def test_a_listed_choice_settles_a_refusal():
     finding = refusal(pyramid_pool, batch="none")[0]
     assert finding.choices == ("window", "adaptive")
     assert_repaired(pyramid_pool, [{"seq": 21}], assume={finding.id: "adaptive"})
+
+
+def test_a_table_can_be_cut_from_its_end():
+    assert_repaired(relative_positions, [{"seq": 7}], assume={"position-table": "last"})
 
 
 def test_a_reference_settles_a_refusal():

@@ -28,7 +28,7 @@ def _indexed(op: Site, dim: Dim, component: int | None = None) -> None:
             op.equal(dim, indices.counts)
     elif indices.peak is not None:
         op.at_least(dim.size, indices.peak + 1)
-    elif indices.sizes is not None:
+    elif indices.sizes is not None and not op.repairing:
         for size in op.entries(1):
             op.at_least(dim.size, size + 1)
     elif indices.value is not None and indices.value.size and not op.repairing:

@@ -110,6 +110,13 @@ def einsum(op: Site) -> None:
     op.output(axes[name] for name in result)
 
 
+@rule("Det")
+def determinant(op: Site) -> None:
+    *_, rows, columns = shape = op.shape(0)
+    op.across([op.equal(rows, columns)])
+    op.output(op.along(0, skip=[len(shape) - 2, len(shape) - 1])[:-2])
+
+
 @rule("LSTM GRU RNN")
 @rule("DynamicQuantizeLSTM", domain="com.microsoft")
 def recurrence(op: Site) -> None:

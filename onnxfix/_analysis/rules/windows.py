@@ -225,7 +225,7 @@ def col2im(op: Site) -> None:
     factors = op.solver.structured(blocks).factors
     if op.repairing and [f.traced for f in factors] == [count.traced for count in counts]:
         for factor, window in zip(factors, _windows(op, image, kernel), strict=True):
-            op.later(0, functools.partial(_settle_image, op, window, factor))
+            op.later(0, functools.partial(_settle_image, op, window, factor), after=factor)
     else:
         op.equal(blocks, merged(counts))
     op.output([op.lane((0, 0)), channels.size // product(kernel), *image])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 
 import onnx_ir as ir
@@ -133,11 +134,17 @@ class _Batcher:
         operand = self.trace.operands[node, index]
         wanted = list(operand.held)
         wanted[position] = option.lane.dim.size * self.batch
-        targets.rewrite(self.repair, self.trace, operand, wanted, self._is_baked(node, index))
+        baked = self._is_baked(node, index, position)
+        targets.rewrite(self.repair, self.trace, operand, wanted, baked)
 
-    def _is_baked(self, node: ir.Node, index: int) -> bool:
-        """False where the graph derived the operand, which then only changes its source."""
+    def _is_baked(self, node: ir.Node, index: int, position: int) -> bool:
+        """False where the graph derived that entry, which then only changes its source."""
         value = node.inputs[index] if index < len(node.inputs) else None
+        source = value.producer() if value is not None else None
+        if source is not None and source.op_type == "Concat":
+            counts = (product(self.trace.sizes(piece) or ()).traced for piece in source.inputs)
+            ends = zip(source.inputs, itertools.accumulate(counts), strict=True)
+            value = next((piece for piece, end in ends if position < end), value)
         return value is None or not _reads_shape(value)
 
     def _view(self, node: ir.Node, option: Option) -> None:
@@ -145,7 +152,8 @@ class _Batcher:
         target = self._shown(node.outputs[0], option.outputs[0])
         if (operand := self.trace.operands.get((node, 1))) is not None:
             if not targets.spells(operand.held, target, source):
-                targets.rewrite(self.repair, self.trace, operand, target, self._is_baked(node, 1))
+                baked = self._is_baked(node, 1, max(option.outputs[0].axis, 0))
+                targets.rewrite(self.repair, self.trace, operand, target, baked)
             return
         axis = node.attributes.get_int("axis", 1)
         flattened = (product(source[:axis]), product(source[axis:]))
