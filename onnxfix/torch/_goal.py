@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -165,10 +166,12 @@ class Goal:
     def other(self, start: Sizes, name: str, avoid: Collection[int] = ()) -> Sizes | None:
         """`start` with another size for one axis: above 1, and unlike the others if possible."""
         size, used = start[name], {*start.values(), *avoid}
-        gaps = (max(size // share, 2) + k for share in (4, 2) for k in range(1, 4))
+        gaps = (max(size // share, 2) + k for share in (4, 2) for k in range(1, 5))
         targets = [n for gap in gaps for n in self.near(name, size + gap)]
         targets += [2 * size, 3 * size, *self.near(name, size - 1), size + 1, size - 2]
-        targets = sorted((n for n in targets if n > 1 and n not in avoid), key=used.__contains__)
+        targets = [n for n in targets if n > 1 and n not in avoid]
+        # After a step that is a multiple of a stride, rounding looks like a straight line.
+        targets.sort(key=lambda n: (n in used, math.gcd(n - size, 6) > 1))
         return self.first_taken(self.moves(start, name, targets))
 
     def declare(self, draft: Draft) -> tuple[ir.Model, list[Finding]]:

@@ -225,4 +225,4 @@ def test_a_branch_on_a_distant_size_raises(module_of, export, agrees, path):
 def test_a_branch_on_the_data_raises(module_of, export):
     module = module_of(lambda x: x + 1 if (x > 0).all() else x - 1)
     with pytest.raises(onnxfix.RepairError, match="differs from the module"):
-        export(module, (torch.ones(4, 9),), **SCRIPT)
+        export(module, (torch.ones(4, 9),), **SCRIPT | {"dynamic_axes": {"x": [1]}})

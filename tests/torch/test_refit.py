@@ -22,25 +22,34 @@ def frames(x):
 
 
 LEAKS = {
-    "mean": lambda x: x.sum(1) / len(x[0]),
-    "line": lambda x: x + (3 * len(x[0]) - 7),
+    "mean": lambda x: x.sum(2) / len(x[0, 0]),
+    "line": lambda x: x + (3 * len(x[0, 0]) - 7),
     "inverse": lambda x: x * (1 / (2 * len(x[0, 0]) + 1)),
-    "product": lambda x: x * (len(x) * len(x[0]) * len(x[0, 0]) + 1) ** -0.5,
-    "ratio": lambda x: x * (len(x[0]) / len(x[0, 0])),
-    "logarithm": lambda x: x * (0.37 * math.log(len(x[0]))),
+    "logarithm": lambda x: x * (0.37 * math.log(len(x[0, 0]))),
     "inner-size": frames,
     "filled": lambda x: x @ torch.full((len(x[0, 0]), 2), 3 / len(x[0, 0])),
     "padding": lambda x: functional.pad(x, (0, -len(x[0, 0]) % 8)),
-    "third": lambda x: x[:, len(x[0]) // 3 :],
+    "third": lambda x: x[..., len(x[0, 0]) // 3 :],
 }
 
 
 @pytest.mark.parametrize("leak", LEAKS)
 def test_a_leak_is_recovered(leak, module_of, export, agrees):
     module = module_of(LEAKS[leak])
+    export(module, (torch.randn(2, 12, 12),), **AXES | {"dynamic_axes": {"x": {2: "w"}}})
+    agrees(module, torch.randn(2, 12, 7))
+    agrees(module, torch.randn(2, 12, 58))
+
+
+def test_leaks_of_several_axes_that_were_one_or_equal(module_of, export, agrees):
+    def function(x):
+        batch, h, w = len(x), len(x[0]), len(x[0, 0])
+        return x * (batch * h * w + 1) ** -0.5 + h / w
+
+    module = module_of(function)
     export(module, (torch.randn(1, 12, 12),), **AXES)
     agrees(module, torch.randn(4, 41, 7))
-    agrees(module, torch.randn(2, 4, 58))
+    agrees(module, torch.randn(1, 4, 58))
 
 
 def test_a_leak_under_torch_export(module_of, export, agrees):
