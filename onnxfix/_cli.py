@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -140,7 +141,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parser().parse_intermixed_args(argv)
-        with _interruptible():
+        with _interruptible(), _rare_collections():
             return _run(arguments, _read_options(arguments))
     except InputError as error:
         _complain(f"error: {error}")
@@ -191,6 +192,17 @@ def _interruptible() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+@contextlib.contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A graph is many long-lived objects, which the collector would scan again and again."""
+    previous = gc.get_threshold()
+    gc.set_threshold(100_000, 10, 10)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*previous)
 
 
 def _run(arguments: argparse.Namespace, options: _options.Options) -> int:

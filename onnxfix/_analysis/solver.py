@@ -43,7 +43,7 @@ class Solver:
 
     def resolve(self, dim: Dim) -> Dim:
         """`dim` with every settled symbol replaced."""
-        if not any(symbol in self._bound for symbol in dim.size.symbols):
+        if self._bound.keys().isdisjoint(dim.size.symbols):
             return dim
         if dim.factors or dim.parts:
             return (merged if dim.factors else joined)(map(self.resolve, dim.factors or dim.parts))
@@ -59,7 +59,7 @@ class Solver:
         return dim
 
     def size(self, size: Size) -> Size:
-        if not any(symbol in self._bound for symbol in size.symbols):
+        if self._bound.keys().isdisjoint(size.symbols):
             return size
         return size.substitute(lambda s: self.resolve(Dim.of(s)).size if s in self._bound else None)
 

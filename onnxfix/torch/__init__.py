@@ -4,7 +4,7 @@ from importlib.util import find_spec as _find_spec
 
 if _find_spec("torch") is None:
     raise ModuleNotFoundError(
-        "onnxfix.torch needs PyTorch; install it with: pip install 'onnxfix[torch]'", name="torch"
+        "onnxfix.torch needs PyTorch; install it with: pip install torch", name="torch"
     )
 
 from onnxfix.torch._export import export

@@ -128,4 +128,4 @@ import onnxfix.torch
 """
     done = python("-c", code)
     assert done.stdout.strip() == "False"
-    assert "pip install 'onnxfix[torch]'" in done.stderr.splitlines()[-1]
+    assert "pip install torch" in done.stderr.splitlines()[-1]
