@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -90,9 +90,6 @@ class Choices:
             choices=tuple(options),
         )
         return options[0] if choice is None else choice
-
-    def keep_only(self, nodes: Collection[str]) -> None:
-        self.findings = {name: f for name, f in self.findings.items() if f.node in nodes}
 
     def refuse(self, code: str, node: ir.Node, message: str, advice: str) -> None:
         self.findings[f"{code} {key(node)}"] = refused(code, node, message, advice)

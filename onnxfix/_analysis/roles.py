@@ -49,15 +49,19 @@ def input_roles(trace: Trace) -> dict[str, Role]:
         if trace.operand(node, index).origin is not Origin.DATA:
             continue
         sources = behind(node, index)
-        # An index to which row offsets are added must stay within its row, however long that is.
-        shifted = trace.operand(node, 0).stored is None and any(
-            owner.op_type == "Add" for owner, _ in sources
-        )
+        bounds = [dim.size]
+        if trace.operand(node, 0).stored is None:
+            # An index to which row offsets are added must stay within its row, however short.
+            added = (trace.operand(*use).value for use in sources if use[0].op_type == "Add")
+            rooms = (
+                dim.traced - int(value.max()) for value in added if value is not None and value.size
+            )
+            bounds += [Size.of(min(room, 2)) for room in rooms]
         for owner, position in sources:
             value = owner.inputs[position]
             if value is not None and value.name and value.is_graph_input():
-                bounds = roles[value.name].bounds if value.name in roles else ()
-                roles[value.name] = Role((*bounds, dim.size, *[Size.of(2)] * shifted), lengths)
+                earlier = roles[value.name].bounds if value.name in roles else ()
+                roles[value.name] = Role((*earlier, *bounds), lengths)
     return roles
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -143,6 +144,21 @@ class Trace:
 
     def noted(self, topic: str) -> dict[ir.Node, Any]:
         return self.notes.setdefault(topic, {})
+
+    def is_lone_block(self, node: ir.Node, symbol: Symbol) -> bool:
+        """Whether a Reshape puts a 1 before an axis, as cutting it into a single block would."""
+
+        def follows_one(value: ir.Value | None) -> bool:
+            shape = self.sizes(value) or ()
+            is_mask = len(shape) == 4 and shape[1] == shape[2] == 1
+            pairs = itertools.pairwise(shape[1:])
+            return not is_mask and any(a == 1 and symbol in b.atoms for a, b in pairs)
+
+        return (
+            node.op_type == "Reshape"
+            and follows_one(node.outputs[0])
+            and not follows_one(node.inputs[0])
+        )
 
     def see(self, dim: Dim) -> None:
         """Remember a size that depends on the inputs, as a candidate for baked numbers."""

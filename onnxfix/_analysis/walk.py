@@ -11,7 +11,6 @@ from onnxfix._analysis.dims import Dim
 from onnxfix._analysis.site import RULES, Site, UnderivableError
 from onnxfix._analysis.sizes import Kind, Size, Source
 from onnxfix._analysis.trace import Place, Reading, Tensor, Trace
-from onnxfix._findings import label
 
 MAX_WALKS = 4
 
@@ -21,16 +20,16 @@ def analyse(model: ir.Model, reading: Reading) -> Trace:
     foreseen: dict[Place, Dim] = {}
     for _ in range(MAX_WALKS - 1):
         trace = _analyse(model, reading, foreseen)
-        settled = {trace.opens[s]: trace.solver.resolve(Dim.of(s)) for s in trace.premature}
-        late = {
+        settled = {
             place: dim
-            for place, dim in settled.items()
-            if {symbol.kind for symbol in dim.size.symbols} == {Kind.FREE}
+            for symbol, place in trace.opens.items()
+            if not (dim := trace.solver.resolve(Dim.of(symbol))).size.has(Kind.OPAQUE, Kind.DATA)
         }
-        if not late or reading.choices is None:
+        places = (trace.opens[symbol] for symbol in trace.premature)
+        late = {place[0] for place in places if place in settled and not settled[place].static}
+        if not late:
             return trace
-        foreseen |= late
-        reading.choices.keep_only({label(node) for node, _, _ in foreseen})
+        foreseen |= {place: dim for place, dim in settled.items() if place[0] in late}
     return _analyse(model, reading, foreseen)
 
 

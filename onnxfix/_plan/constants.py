@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -42,6 +42,7 @@ class Use:
     kinds: dict[str, None] = field(default_factory=dict)
     guards: list[Guard] = field(default_factory=list)
     ramps: list[Size] = field(default_factory=list)
+    whole: bool = True  # False for one part of a concatenated axis
 
     def is_batch(self, size: Size) -> bool:
         batch = self.trace.reading.batch
@@ -120,7 +121,7 @@ def _by_parts(use: Use, array: np.ndarray, dims: Shape, axis: int) -> Expr:
     ):
         raise NoFormulaError("one of its parts was traced at size 1, where a grid does not show")
     exprs = [
-        _rebuild(use, piece, (*dims[:axis], part, *dims[axis + 1 :]))
+        _rebuild(replace(use, whole=False), piece, (*dims[:axis], part, *dims[axis + 1 :]))
         for piece, part in zip(pieces, parts, strict=True)
     ]
     return call("Concat", *exprs, axis=axis)
@@ -135,7 +136,8 @@ def _grid(use: Use, array: np.ndarray, dims: Shape) -> Expr | None:
             grid = grid.take([0], axis)
     axes = {a: leaf.size for a, leaf in enumerate(leaves) if not leaf.static and grid.shape[a] > 1}
     expr = _formula(use, grid, axes) if axes else const(grid)
-    if expr is None and all(leaves[axis] in dims for axis in axes) and len(leaves) > len(dims):
+    in_product = [bool(dim.factors) for dim in dims for _ in dim.factors or (dim,)]
+    if expr is None and any(in_product) and not any(in_product[axis] for axis in axes):
         shrunk = [leaf if grid.shape[a] > 1 else Dim.of(1) for a, leaf in enumerate(leaves)]
         expr = None if any(dim.parts for dim in dims) else _table(use, grid, tuple(shrunk))
     if expr is None:
@@ -196,15 +198,15 @@ def _table(use: Use, array: np.ndarray, dims: Shape) -> Expr:
     size = next(iter(axes.values()))
     if any(map(use.is_batch, axes.values())):
         raise NoFormulaError("its rows differ")
-    if len(set(axes.values())) > 1 or not _is_sequence(use, varying[min(varying)]):
+    if len(set(axes.values())) > 1 or not (use.whole and _is_sequence(use, varying[min(varying)])):
         raise NoFormulaError("it follows no known formula and is no table by sequence position")
     rows = np.moveaxis(array, min(axes), 0).reshape(size.traced, -1)
     mirrored = np.array_equal(rows, rows[::-1]) or waves.spans_periods(array, axes)
     if len(axes) == 1 and (mirrored or len(np.unique(rows, axis=0)) < min(3, size.traced)):
         raise NoFormulaError("its pattern depends on the length")
     stored = use.trace.operand(use.node, use.index).stored
-    whole = stored is not None and array.shape == stored.shape
-    expr: Expr = ref(use.node.inputs[use.index]) if whole else const(array)
+    as_stored = stored is not None and array.shape == stored.shape
+    expr: Expr = ref(use.node.inputs[use.index]) if as_stored else const(array)
     cut = [axis for axis, dim in enumerate(dims) if not dim.static]
     counts = [dims[axis].size if axis in axes else Size.of(1) for axis in cut]
     # Tables of relative positions, which are multiplied into the scores, often count down.

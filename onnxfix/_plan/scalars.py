@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -33,6 +33,7 @@ class Mark:
 
     size: Size
     how: str
+    rivalled: bool = False  # a fixed axis of the same length was summed over as well
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,12 @@ def plan(trace: Trace, choices: Choices, rebuilt: list[Use]) -> Repair:
             for value in node.inputs if node.op_type in MIXERS else node.inputs[:1]:
                 for mark, reach in marks.get(value, {}).items() if value is not None else ():
                     own[mark] = max(own.get(mark, 0), reach - 1)
-        own = {mark: reach for mark, reach in own.items() if reach > 0}
+        fixed = _count(trace, node)
+        own = {
+            replace(mark, rivalled=True) if fixed == mark.size.traced else mark: reach
+            for mark, reach in own.items()
+            if reach > 0
+        }
         fresh = sources.get(node, [])
         ahead = [
             m for u in node.outputs[0].uses() for m in sources.get(u.node, ()) if m.how == "sum"
@@ -96,6 +102,14 @@ def plan(trace: Trace, choices: Choices, rebuilt: list[Use]) -> Repair:
     return repair
 
 
+def _count(trace: Trace, node: ir.Node) -> Size | None:
+    """How many elements a reduction combines."""
+    if node.op_type not in REDUCTIONS.split():
+        return None
+    before, after = trace.sizes(node.inputs[0]), trace.sizes(node.outputs[0])
+    return None if before is None or after is None else product(before).divide(product(after))
+
+
 def _sources(trace: Trace) -> dict[ir.Node, list[Mark]]:
     found: dict[ir.Node, list[Mark]] = {}
     for across in trace.across:
@@ -105,10 +119,9 @@ def _sources(trace: Trace) -> dict[ir.Node, list[Mark]]:
         marks = found.setdefault(node, [])
         marks += [Mark(size, "flat") for size in strides(dim) if across.how == "position"]
         marks.append(Mark(dim.size, across.how))
-        before, after = trace.sizes(node.inputs[0]), trace.sizes(node.outputs[0])
-        if node.op_type.startswith("Reduce") and before is not None and after is not None:
-            count = product(before).divide(product(after))
-            marks[:0] = [] if count is None else [Mark(count, across.how)]
+        after = trace.sizes(node.outputs[0])
+        if (count := _count(trace, node)) is not None:
+            marks.insert(0, Mark(count, across.how))
         elif across.how == "dot" and after is not None and len(after) > 1:
             marks.append(Mark(dim.size * after[-1], "dot"))  # a Gram matrix, over C*H*W
     for node in trace.nodes:
@@ -125,7 +138,7 @@ def _factors(trace: Trace, mark: Mark) -> Iterator[Form]:
     """What a marked value may be multiplied by, the likeliest first."""
     one, size, count = Size.of(1), mark.size, mark.size.traced
     if mark.how in ("sum", "flat") or (mark.how == "dot" and count > 2):
-        yield Form(one, size, sure=mark.how != "dot" or count > 4)
+        yield Form(one, size, sure=not mark.rivalled and (mark.how != "dot" or count > 4))
     if mark.how == "mean" and count > 2:
         yield Form(size, size - 1, sure=count > 3)
         yield Form(size, one, sure=False)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnxfix._analysis.limits import holds, pinned, tie
+from onnxfix._analysis.roles import mixing
+from onnxfix._analysis.sizes import Size
 from onnxfix._analysis.solver import Condition
 from onnxfix._analysis.trace import Trace
 from onnxfix._findings import Choices, Finding, refused
@@ -27,6 +29,7 @@ class Plan:
 
 
 def plan(trace: Trace, choices: Choices) -> Plan:
+    _question_single_steps(trace, choices)
     uses = indices.index_uses(trace)
     grown, rebuilt = constants.plan(trace, choices, uses)
     pooled, guards = pools.plan(trace, choices)
@@ -43,6 +46,21 @@ def plan(trace: Trace, choices: Choices) -> Plan:
         if (size := trace.solver.size(length)).number is None:
             guards.append(Guard(size // (rows + 1), f"{size} <= {rows}"))
     return Plan([r for r in repairs if r], guards, [*conflicts(trace), *choices.findings.values()])
+
+
+def _question_single_steps(trace: Trace, choices: Choices) -> None:
+    """At a length of 1, a causal mask, a division by it or a kernel over it leave no sign."""
+    symbols = (
+        s for shape in trace.reading.inputs.values() for d in shape or () for s in d.size.symbols
+    )
+    for symbol in dict.fromkeys(symbols):
+        if symbol.traced != 1 or not symbol.recorded or Size.of(symbol) == trace.reading.batch:
+            continue
+        message = f"{symbol.name} was 1 at export, where a mask or a mean over it vanishes"
+        for across in mixing(trace, symbol):
+            if across.how == "dot" or trace.solver.size(across.dim.size).traced == 1:
+                choices.ask("traced-at-one", across.node, message, ["as-written"])
+                break
 
 
 def conflicts(trace: Trace) -> list[Finding]:

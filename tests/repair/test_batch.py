@@ -316,6 +316,12 @@ def test_a_number_that_equals_the_batch_by_chance_stays():
     assert dims(assert_repaired(build)[0].graph.output[0]) == ["batch", 2, 2]
 
 
+def test_a_mean_over_a_fixed_axis_is_not_taken_for_one_over_the_batch():
+    body = "c = ReduceSum(x, zero)  d = Sub(x, c)  s = ReduceSum(d, one)  y = Mul(s, k)"
+    model = graph([4, 4], body, zero=[0], one=[1], k=0.25)
+    assert refusal(model, shapes={"x": {0: "batch"}})[0].code == "size-in-scalar"
+
+
 def test_rows_that_differ_are_refused():
     def build(batch=2):
         return graph([batch, 4], "y = Add(x, rows)", rows=weights(batch, 4))

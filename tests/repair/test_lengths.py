@@ -211,7 +211,7 @@ def offsets_into_flattened_channels(seq=12):
 @fires("folded-constant")
 def rows_scaled_by_a_derived_length(batch=2, seq=12):
     body = """n = Shape<start=1>(x)  start = Mul(rows, n)  i = Add(start, columns)
-        f = Reshape(x, flat)  y = Gather(f, i)"""
+        f = Reshape(x, flat)  g = Gather(f, i)  y = Mul(g, x)"""
     rows, columns = np.arange(batch)[:, None], np.arange(seq)[None]
     return graph([batch, seq], body, rows=rows, columns=columns, flat=[-1])
 
@@ -384,6 +384,20 @@ def relative_positions(seq=12):
     )
 
 
+def attention_traced_at_one(seq=1):
+    return causal_mask(seq)
+
+
+def table_across_a_join(seq=6, past=6):
+    body = "c = Concat<axis=0>(k, x)  y = Add(c, table)"
+    return graph(f"float[{seq},4] x, float[{past},4] k", body, table=weights(64, 4)[: past + seq])
+
+
+def padded_to_a_single_block(seq=3):
+    body = "p = Pad(x, pads)  y = Reshape(p, blocks)"
+    return graph([2, seq], body, pads=[0, 0, 0, -seq % 4], blocks=[2, -(-seq // 4), 4])
+
+
 def cut_near_both_ends(seq=3):
     return graph([1, seq], "y = Slice(x, one, end, one)", one=[1], end=[END])
 
@@ -397,6 +411,9 @@ def cut_near_both_ends(seq=3):
         (pyramid_pool, "adaptive-pool"),
         (window_function, "folded-constant"),
         (cut_near_both_ends, "ambiguous-cut"),
+        (attention_traced_at_one, "traced-at-one"),
+        (table_across_a_join, "folded-constant"),
+        (padded_to_a_single_block, "pad-target"),
         (relative_positions, "position-table"),
     ],
 )
@@ -444,6 +461,12 @@ def test_expected_outputs_verify_or_refuse():
 
 def test_a_causal_model_is_verified_on_a_prefix():
     assert evidence(assert_repaired(causal_mask)[1]) == {"seq": "verified"}
+
+
+def test_a_prefix_does_not_verify_what_may_be_a_single_window():
+    model = graph([2, 4, 3], "y = Reshape(x, windows)", windows=[2, 1, 4, 3])
+    report = onnxfix.repair_with_report(model, shapes={"x": {1: "seq"}}, batch="none")[1]
+    assert evidence(report) == {"seq": "inferred"}
 
 
 def test_without_an_answer_an_axis_is_inferred_and_can_be_required():

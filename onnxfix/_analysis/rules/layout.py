@@ -135,6 +135,10 @@ def _filled(op: Site, dim: Dim, padded: Dim) -> Dim:
             op.fix(blocks[1])
             op.equal(blocks[0], ceil_div(op.solver.size(dim.size), blocks[1].traced))
         elif found.has(Kind.OPEN):
+            users = op.node.successors() if op.solver.size(dim.size).has(Kind.FREE) else ()
+            if any(op.trace.is_lone_block(user, s) for user in users for s in found.symbols):
+                message = f"{dim.size} is padded to what may be one block of several"
+                op.choices.ask("pad-target", op.node, message, ["fixed"])
             op.equal(length, padded)
         elif found.number is not None and op.solver.size(dim.size).has(Kind.FREE):
             message = f"{dim.size} is padded to {found}, and what follows takes no other size"

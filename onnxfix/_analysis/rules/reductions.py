@@ -71,7 +71,7 @@ def mean_variance_normalization(op: Site) -> None:
 
 @rule("CumSum CumProd")
 def cumulative(op: Site) -> None:
-    op.output(_within(op, [op.axis(a, len(op.shape(0))) for a in op.ints(1) or ()], "sum"))
+    op.output(_within(op, [op.axis(a, len(op.shape(0))) for a in op.ints(1) or ()], "position"))
 
 
 @rule("TopK")

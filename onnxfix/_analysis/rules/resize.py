@@ -10,6 +10,8 @@ from onnxfix._analysis.site import Site, UnderivableError, rule
 from onnxfix._analysis.sizes import Kind, Size
 from onnxfix._analysis.trace import Lane, Origin
 
+SMALL = 4  # a size up to this equals another by chance too often
+
 
 @rule("Resize Upsample")
 def resize(op: Site) -> None:
@@ -90,7 +92,8 @@ def _settle(op: Site, axis: int, length: Dim) -> None:
     options = op.fitting(length, options | {"fixed": Size.of(traced)})
     # Resizing an input to the size that it has is preprocessing, and so may be meant as written.
     likely = [n for n, size in options.items() if size in related and source.has(Kind.FREE)]
-    default = likely[0] if likely and not (source.symbol and ratio == 1) else None
+    telling = traced > SMALL and not (source.symbol and ratio == 1)
+    default = likely[0] if likely and telling else None
     choice = next(iter(options))
     if len(options) > 1:
         message = f"axis {axis} is resized from {source} to {traced}, and no consumer says why"

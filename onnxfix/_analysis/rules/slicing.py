@@ -34,7 +34,9 @@ def slice_(op: Site) -> None:
             if found is not None:
                 axes[axis], new_starts[k], new_ends[k] = found
                 continue
-        first, new_starts[k] = _point(op, dim, starts[k], f"start{axis}")
+        first = starts[k]
+        if not 0 < (first.number or 0) < min(step, dim.traced):  # else it is the stride's phase
+            first, new_starts[k] = _point(op, dim, starts[k], f"start{axis}")
         last, new_ends[k] = _point(op, dim, ends[k], f"end{axis}", step)
         if first == 0 and last == dim.size and step == 1:
             if new_starts[k] != 0:  # counted from the end, so it would not span a longer axis
@@ -83,7 +85,7 @@ def _point(op: Site, dim: Dim, held: Size, topic: str, step: int = 0) -> tuple[S
         if dim.size.has(Kind.FREE) and not dim.parts:
             message = f"the slice spans all {whole} of {dim.size}"
             options = ["whole", "fixed"]
-            default = "whole" if whole > NEAR else None
+            default = "whole" if whole > NEAR or dim.size == op.trace.reading.batch else None
             choice = op.choices.ask(
                 "whole-slice", op.node, message, options, default=default, topic=topic
             )
