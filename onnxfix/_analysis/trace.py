@@ -151,7 +151,7 @@ class Trace:
         def follows_one(value: ir.Value | None) -> bool:
             shape = self.sizes(value) or ()
             is_mask = len(shape) == 4 and shape[1] == shape[2] == 1
-            pairs = itertools.pairwise(shape[1:])
+            pairs = itertools.pairwise(shape)
             return not is_mask and any(a == 1 and symbol in b.atoms for a, b in pairs)
 
         return (

@@ -129,6 +129,8 @@ def _by_parts(use: Use, array: np.ndarray, dims: Shape, axis: int) -> Expr:
 
 def _grid(use: Use, array: np.ndarray, dims: Shape) -> Expr | None:
     """Rebuild the constant with one axis for each factor, and then merge those again."""
+    if use.indexed:
+        dims = tuple(Dim(d.size) if _counts(array, axis) else d for axis, d in enumerate(dims))
     leaves = [leaf for dim in dims for leaf in dim.factors or (dim,)]
     grid = array.reshape([leaf.traced for leaf in leaves])
     for axis in range(grid.ndim):
@@ -146,6 +148,14 @@ def _grid(use: Use, array: np.ndarray, dims: Shape) -> Expr | None:
         use.kinds["identical copies"] = None
     expr = call("Expand", expr, sizes(leaf.size for leaf in leaves))
     return expr if len(leaves) == len(dims) else reshape(expr, (dim.size for dim in dims))
+
+
+def _counts(array: np.ndarray, axis: int) -> bool:
+    """Whether indices run straight through an axis, whatever it was merged from."""
+    if array.dtype.kind != "i" or array.shape[axis] < 2:
+        return False
+    steps = np.diff(array, axis=axis)
+    return bool(np.abs(steps).max() == 1 and _uniform(steps, axis))
 
 
 def _formula(use: Use, grid: np.ndarray, axes: dict[int, Size]) -> Expr | None:
@@ -209,8 +219,9 @@ def _table(use: Use, array: np.ndarray, dims: Shape) -> Expr:
     expr: Expr = ref(use.node.inputs[use.index]) if as_stored else const(array)
     cut = [axis for axis, dim in enumerate(dims) if not dim.static]
     counts = [dims[axis].size if axis in axes else Size.of(1) for axis in cut]
-    # Tables of relative positions, which are multiplied into the scores, often count down.
-    default = None if use.node.op_type in PRODUCTS else "first"
+    # Tables of relative positions, which are multiplied into the scores, often count down. A
+    # single number for each position is more often a layer's bias.
+    default = None if use.node.op_type in PRODUCTS or array.size == size.traced else "first"
     message = f"a stored table has a row for each of {size}; a shorter input takes some of them"
     options, topic = ["first", "last"], f"input{use.index}"
     end = use.choices.ask(

@@ -18,7 +18,7 @@ from onnxfix._analysis.roles import CARRIERS, MIXERS
 from onnxfix._analysis.rules.reductions import REDUCTIONS
 from onnxfix._analysis.sizes import Kind, Size, product
 from onnxfix._analysis.trace import Origin, Trace
-from onnxfix._findings import Choices
+from onnxfix._findings import Choices, key
 from onnxfix._plan.constants import Use
 from onnxfix._plan.expr import Expr, Repair, call, cast, const, scalar
 from onnxfix._plan.indices import caches, strides
@@ -92,7 +92,9 @@ def plan(trace: Trace, choices: Choices, rebuilt: list[Use]) -> Repair:
             m for u in node.outputs[0].uses() for m in sources.get(u.node, ()) if m.how == "sum"
         ]
         if own or ahead:
-            _examine(trace, choices, repair, node, [*own, *ahead], ahead)
+            _examine(trace, choices, repair, node, list(own), ahead)
+        if key(node) in repair.edits and node.op_type == "Div":  # a sum is divided only once
+            own = {mark: reach for mark, reach in own.items() if mark.how != "sum"}
         sums = [m.size for m in own if m.how == "sum" and m not in fresh]
         fresh = fresh + [Mark(m.size * s, "sum") for m in fresh if m.how == "sum" for s in sums]
         if own or fresh:
@@ -172,7 +174,8 @@ def _examine(
         array = tensor.value if tensor and tensor.origin is Origin.CONSTANT else None
         if array is None or not array.size or (array != array.flat[0]).any():
             continue
-        forms = [f for m in marks for f in _factors(trace, m) if f.sure or m not in ahead]
+        forms = [replace(f, sure=False) for m in ahead for f in _factors(trace, m) if f.sure]
+        forms += [form for mark in marks for form in _factors(trace, mark)]
         if kind in ("Div", "Mod") and index == 1:
             forms = [form.inverse() for form in forms]
         elif kind in ("Add", "Sub", "Min", "Clip"):

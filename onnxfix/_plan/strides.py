@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnxfix._analysis.limits import holds, pinned, tie
-from onnxfix._analysis.roles import mixing
 from onnxfix._analysis.sizes import Size
 from onnxfix._analysis.solver import Condition
 from onnxfix._analysis.trace import Trace
@@ -57,8 +56,9 @@ def _question_single_steps(trace: Trace, choices: Choices) -> None:
         if symbol.traced != 1 or not symbol.recorded or Size.of(symbol) == trace.reading.batch:
             continue
         message = f"{symbol.name} was 1 at export, where a mask or a mean over it vanishes"
-        for across in mixing(trace, symbol):
-            if across.how == "dot" or trace.solver.size(across.dim.size).traced == 1:
+        for across in trace.across:
+            size = trace.solver.size(across.dim.size)
+            if symbol in size.atoms and (across.how == "dot" or size.traced == 1):
                 choices.ask("traced-at-one", across.node, message, ["as-written"])
                 break
 

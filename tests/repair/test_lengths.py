@@ -183,6 +183,12 @@ def scatter_table(seq=12):
 
 
 @fires("folded-constant")
+def indices_through_a_merged_axis(seq=12):
+    body = "f = Reshape(x, flat)  g = Gather(f, backward)  y = Mul(g, f)"
+    return graph([3, seq], body, flat=[-1], backward=np.arange(3 * seq)[::-1].copy())
+
+
+@fires("folded-constant")
 def linspace(seq=12):
     return graph([1, seq], "y = Add(x, ramp)", ramp=np.linspace(-1, 1, seq)[None])
 
@@ -219,6 +225,12 @@ def rows_scaled_by_a_derived_length(batch=2, seq=12):
 @fires("size-in-scalar")
 def mean_by_division(seq=12):
     return graph([1, seq, 3], "s = ReduceSum(x, one)  y = Mul(s, k)", one=[1], k=1 / seq)
+
+
+@fires("size-in-scalar")
+def mean_and_then_a_fixed_divisor(seq=12):
+    body = "s = ReduceSum(x, one)  m = Div(s, n)  y = Div(m, k)"
+    return graph([1, seq, 3], body, one=[1], n=float(seq), k=12.0)
 
 
 @stays("size-in-scalar")

@@ -6,11 +6,10 @@ import functools
 from fractions import Fraction
 
 from onnxfix._analysis.dims import Dim
+from onnxfix._analysis.rules.slicing import SMALL
 from onnxfix._analysis.site import Site, UnderivableError, rule
 from onnxfix._analysis.sizes import Kind, Size
 from onnxfix._analysis.trace import Lane, Origin
-
-SMALL = 4  # a size up to this equals another by chance too often
 
 
 @rule("Resize Upsample")

@@ -12,6 +12,7 @@ from onnxfix._analysis.trace import Lane, Origin
 
 HUGE = 2**31 - 1  # exporters write this, or more, for "to the end"
 NEAR = 2  # an offset this small is taken to be meant as written
+SMALL = 4  # a size up to this equals another by chance too often
 
 
 @rule("Slice")
@@ -101,13 +102,15 @@ def _point(op: Site, dim: Dim, held: Size, topic: str, step: int = 0) -> tuple[S
 
 def _from_end(op: Site, dim: Dim, count: int, topic: str) -> Size:
     tails = itertools.accumulate(part.size for part in reversed(dim.parts))
-    if (tail := next((size for size in tails if size.traced == count), None)) is not None:
+    tail = next((size for size in tails if size.traced == count), None)
+    if tail is not None and (count > SMALL or tail.number is not None):
         return tail
     back = op.open(count)
 
     def settle() -> None:
         if op.solver.size(back.size).has(Kind.OPEN):
             options = {"fixed": Size.of(count)}
+            options |= {} if tail is None else {str(tail): tail}
             if count > NEAR:
                 options |= {str(s): s for s in _related(op, op.solver.size(dim.size), count)}
             _choose(op, back, options, f"the last {count} of {dim.size} are meant", topic)
