@@ -129,8 +129,7 @@ def _by_parts(use: Use, array: np.ndarray, dims: Shape, axis: int) -> Expr:
 
 def _grid(use: Use, array: np.ndarray, dims: Shape) -> Expr | None:
     """Rebuild the constant with one axis for each factor, and then merge those again."""
-    if use.indexed:
-        dims = tuple(Dim(d.size) if _counts(array, axis) else d for axis, d in enumerate(dims))
+    dims = tuple(Dim(d.size) if d.factors and _counts(array, a) else d for a, d in enumerate(dims))
     leaves = [leaf for dim in dims for leaf in dim.factors or (dim,)]
     grid = array.reshape([leaf.traced for leaf in leaves])
     for axis in range(grid.ndim):
@@ -151,11 +150,10 @@ def _grid(use: Use, array: np.ndarray, dims: Shape) -> Expr | None:
 
 
 def _counts(array: np.ndarray, axis: int) -> bool:
-    """Whether indices run straight through an axis, whatever it was merged from."""
-    if array.dtype.kind != "i" or array.shape[axis] < 2:
+    """Whether values rise evenly through an axis, whatever it was merged from."""
+    if array.shape[axis] < 3 or _uniform(array, axis):
         return False
-    steps = np.diff(array, axis=axis)
-    return bool(np.abs(steps).max() == 1 and _uniform(steps, axis))
+    return formulas.fit_line(array, {axis: Size.of(array.shape[axis])}) is not None
 
 
 def _formula(use: Use, grid: np.ndarray, axes: dict[int, Size]) -> Expr | None:

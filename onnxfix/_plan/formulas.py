@@ -69,6 +69,9 @@ def line(
         size, count = axes[axis], array.shape[axis]
         moving = step != 0
         lengths, first = np.unique(np.abs(step[moving])), base[moving] / step[moving]
+        lengths = (
+            lengths[:1] if len(lengths) and np.allclose(lengths, lengths[0], 1e-4) else lengths
+        )
         whole = bool(np.all(lengths % 1 == 0))
         if not whole and count < 4:
             return None  # a few points fit a line by chance

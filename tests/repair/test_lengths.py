@@ -193,6 +193,12 @@ def linspace(seq=12):
     return graph([1, seq], "y = Add(x, ramp)", ramp=np.linspace(-1, 1, seq)[None])
 
 
+@fires("folded-constant")
+def linspace_through_a_merged_axis(seq=12):
+    body = "f = Reshape(x, flat)  y = Add(f, ramp)"
+    return graph([3, seq], body, flat=[-1], ramp=np.linspace(-1, 1, 3 * seq))
+
+
 @stays("folded-constant")
 def bias_as_wide_as_the_length(seq=12):
     return graph([1, seq, 12], "y = Add(x, bias)", bias=weights(12))
