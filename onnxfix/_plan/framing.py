@@ -1,6 +1,7 @@
-"""Framing that was unrolled into one Slice per frame.
+"""Framing that was unrolled into one Slice per frame, and upsampling into one Split per step.
 
 Concat(Unsqueeze(x[0:512]), Unsqueeze(x[256:768]), ...)  ->  Gather(x, starts + Range(512))
+Concat(x[0], x[0], x[1], x[1], ...)                      ->  Gather(x, Range(2*n) / 2)
 """
 
 from __future__ import annotations
@@ -35,6 +36,8 @@ def plan(trace: Trace) -> Repair:
         if shape is None:
             continue
         stacked = node.attributes["axis"].value % len(shape)
+        if _roll_up_repeats(trace, repair, node, stacked):
+            continue
         frames = [_frame(trace, value, stacked) for value in node.inputs]
         if None in frames or len({frame[0] for frame in frames if frame}) > 1:
             continue
@@ -46,6 +49,25 @@ def plan(trace: Trace) -> Repair:
         before, after = f"{len(starts)} Slices", f"frames of {cut.length}, every {hop}"
         repair.found("unrolled-frames", node, "framing was unrolled", before, after)
     return repair
+
+
+def _roll_up_repeats(trace: Trace, repair: Repair, node: ir.Node, axis: int) -> bool:
+    split = node.inputs[0].producer() if node.inputs[0] is not None else None
+    if split is None or split.op_type != "Split" or len(split.outputs) < FEWEST:
+        return False
+    steps, times = len(split.outputs), len(node.inputs) // len(split.outputs)
+    shape = trace.sizes(split.inputs[0])
+    if list(node.inputs) != [piece for piece in split.outputs for _ in range(times)] or not shape:
+        return False
+    if split.attributes.get_int("axis", 0) % len(shape) != axis or shape[axis].traced != steps:
+        return False
+    total = call("Gather", call("Shape", ref(split.inputs[0])), scalar(axis))
+    counted = call("Range", scalar(0), call("Mul", total, scalar(times)), scalar(1))
+    sources = call("Div", counted, scalar(times))
+    repair.edit(node).results[0] = call("Gather", ref(split.inputs[0]), sources, axis=axis)
+    before, after = f"{steps} steps", f"each step {times} times"
+    repair.found("unrolled-frames", node, "upsampling was unrolled", before, after)
+    return True
 
 
 def _frame(trace: Trace, value: ir.Value | None, stacked: int) -> tuple[Cut, int] | None:

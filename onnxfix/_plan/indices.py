@@ -7,6 +7,7 @@ Gather(flat, Mul(rows, 12) + k)    ->  Gather(flat, Mul(rows, seq) + k)
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 import numpy as np
 import onnx_ir as ir
@@ -62,6 +63,9 @@ def plan(trace: Trace, choices: Choices, uses: IndexUses) -> Repair:
             continue
         if not size.has(Kind.FREE):
             _after_cache(trace, repair, indexing)
+            if trace.operand(indexing.node, 0).origin is Origin.CONSTANT:
+                shape = trace.used_shape(indexing.node, indexing.index) or ()
+                _question_area(trace, choices, indexing.node, shape)
             continue
         known = all(symbol.recorded for symbol in size.symbols)
         if known and (positions := _fixed_positions(trace, choices, indexing)) is not None:
@@ -73,6 +77,8 @@ def plan(trace: Trace, choices: Choices, uses: IndexUses) -> Repair:
             continue
         for indexing, positions in group:
             _anchor(trace, choices, repair, indexing, positions)
+    for node, (length, _) in trace.noted("table-cut").items():
+        _question_area(trace, choices, node, [Dim(length)])
     for node, dim in trace.noted("unbound").items():
         if (size := trace.solver.size(dim.size)).has(Kind.FREE):
             _unrolled(choices, node, size)
@@ -93,6 +99,16 @@ def _rescale(trace: Trace, repair: Repair, node: ir.Node, index: int, dims: list
             message = "an index is scaled by the traced size"
             repair.found("baked-index", node, message, stride.traced, stride)
             return
+
+
+def _question_area(trace: Trace, choices: Choices, node: ir.Node, dims: Iterable[Dim]) -> None:
+    """The first rows of a table over `height*width` are not the positions of a smaller image."""
+    batch = trace.reading.batch
+    for dim in map(trace.solver.structured, dims):
+        for part in dim.parts or (dim,):
+            if part.factors and not part.static and not (batch and batch.atoms & part.size.atoms):
+                message = f"a stored table has a row for each of {dim.size}, which fits one grid"
+                choices.ask("position-table", node, message, ["first"])
 
 
 def _unrolled(choices: Choices, node: ir.Node, size: Size) -> None:

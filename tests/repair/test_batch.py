@@ -194,6 +194,13 @@ def fused(b):
     return graph([b, 2, 2], body, flat=[b, 4], w=weights(4, 3), bias=weights(3))
 
 
+def fused_transposes(b):
+    body = """t = Transpose<perm=[1,0,2]>(x)  s = Reshape(t, heads)
+        m = com.microsoft.FusedMatMul<transBatchA=1, transBatchB=1, transB=1>(s, s)
+        y = Reshape(m, back)"""
+    return graph([b, 3, 4], body, heads=[3, b * 2, 2], back=[b, 2, 3, 3])
+
+
 def four_bit(b):
     packed = np.random.default_rng(0).integers(0, 256, (4, 2, 8), np.uint8)
     body = """f = Reshape(x, flat)
@@ -239,6 +246,7 @@ MODELS = [
     determinants,
     classical,
     fused,
+    fused_transposes,
     four_bit,
     quantized,
 ]

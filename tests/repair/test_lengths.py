@@ -302,6 +302,14 @@ def framing(seq=16):
     return graph([1, seq], body, one=[1], **bounds)
 
 
+@fires("unrolled-frames")
+def upsampling_by_repeats(seq=4):
+    steps = [f"s{k}" for k in range(seq)]
+    body = f"""{", ".join(steps)} = Split<axis=1, num_outputs={seq}>(x)
+        y = Concat<axis=1>({", ".join(f"{step}, {step}" for step in steps)})"""
+    return graph([1, seq, 3], body)
+
+
 @fires("same-padding")
 def same_padding(seq=12):
     model = graph(
@@ -384,6 +392,12 @@ def position_grid(height=4, width=4):
     return graph([1, 2, height, width], body, flat=[1, 2, -1], table=weights(2, height * width))
 
 
+def position_ids_over_a_grid(height=4, width=4):
+    body = "f = Reshape(x, flat)  p = Gather(table, ids)  y = Add(f, p)"
+    ids = np.arange(height * width)
+    return graph([height, width, 2], body, flat=[-1, 2], table=weights(64, 2), ids=ids)
+
+
 def pyramid_pool(seq=12):
     body = f"""p = AveragePool<kernel_shape=[{seq // 3}], strides=[{seq // 3}]>(x)
         u = Resize(p, "", "", sizes)  y = Add(u, x)"""
@@ -426,6 +440,7 @@ def cut_near_both_ends(seq=3):
         (unrolled_cell, "unrolled-loop"),
         (flatten_into_gemm, "fixed-size"),
         (position_grid, "folded-constant"),
+        (position_ids_over_a_grid, "position-table"),
         (pyramid_pool, "adaptive-pool"),
         (window_function, "folded-constant"),
         (cut_near_both_ends, "ambiguous-cut"),

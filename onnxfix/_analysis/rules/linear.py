@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from onnxfix._analysis.dims import Dim
-from onnxfix._analysis.rules.elementwise import broadcast
 from onnxfix._analysis.site import Site, UnderivableError, rule
 from onnxfix._analysis.sizes import Kind
 from onnxfix._analysis.trace import Lane, Origin
@@ -30,22 +29,33 @@ def _free_axis(op: Site, index: int, axis: int, other: int) -> Lane:
     return op.lane((index, axis))
 
 
+def _matrix_axes(op: Site, index: int, side: str) -> list[int]:
+    """The axes of an operand in the order of a plain MatMul, after fused transposes."""
+    axes = list(range(len(op.shape(index))))
+    if op.attr(f"transBatch{side}", 0):
+        axes[:-1] = [*axes[1:-1], 0]
+    if op.attr(f"trans{side}", 0):
+        axes[-2:] = axes[-2:][::-1]
+    return axes
+
+
 @rule("MatMul MatMulInteger QLinearMatMul")
 @rule("FusedMatMul DynamicQuantizeMatMul MatMulIntegerToFloat", domain="com.microsoft")
 def matmul(op: Site) -> None:
     kind = op.node.op_type
     right = 3 if kind == "QLinearMatMul" else 1
-    if op.attr("transBatchA", 0) or op.attr("transBatchB", 0):
-        raise UnderivableError
     if kind == "DynamicQuantizeMatMul":
         op.trace.noted("shared-scale")[op.node] = None
-    a, b = len(op.shape(0)), len(op.shape(right))
-    rows, inner_a = (-1, -2) if op.attr("transA", 0) and a > 1 else (-2, -1)
-    inner_b, columns = (-1, -2) if op.attr("transB", 0) or b == 1 else (-2, -1)
-    _contract(op, (0, inner_a), (right, inner_b))
-    axes = broadcast(op, [0, right], skip=2)
-    axes += [_free_axis(op, 0, rows, right)] if a > 1 else []
-    axes += [_free_axis(op, right, columns, 0)] if b > 1 else []
+    left_axes, right_axes = _matrix_axes(op, 0, "A"), _matrix_axes(op, right, "B")
+    a, b = len(left_axes), len(right_axes)
+    _contract(op, (0, left_axes[-1]), (right, right_axes[-min(b, 2)]))
+    stacks = {0: left_axes[:-2], right: right_axes[:-2]}
+    axes = [
+        op.lane(*((i, s[-k]) for i, s in stacks.items() if len(s) >= k), broadcasts=stacks)
+        for k in range(max(a, b) - 2, 0, -1)
+    ]
+    axes += [_free_axis(op, 0, left_axes[-2], right)] if a > 1 else []
+    axes += [_free_axis(op, right, right_axes[-1], 0)] if b > 1 else []
     if b > 1 and len(op.present()) > 2:
         op.lanes.remove(axes[-1])  # scales and biases may run along the columns
     op.output(axes)
