@@ -209,7 +209,10 @@ def _from_table(
     length = op.open(len(range(first, last, step)))
     growth = (length.size - length.traced) * step
     if first <= NEAR:
-        bounds = Size.of(first), end + growth if end.number == last else last + growth
+        bounds = (
+            Size.of(first) if first else start,
+            end + growth if end.number == last else last + growth,
+        )
     elif last == whole:
         bounds = start - growth, end
     elif first + last == whole:
