@@ -219,7 +219,8 @@ def _table(use: Use, array: np.ndarray, dims: Shape) -> Expr:
     counts = [dims[axis].size if axis in axes else Size.of(1) for axis in cut]
     # Tables of relative positions, which are multiplied into the scores, often count down. A
     # single number for each position is more often a layer's bias.
-    default = None if use.node.op_type in PRODUCTS or array.size == size.traced else "first"
+    doubtful = len(axes) == 1 and (use.node.op_type in PRODUCTS or array.size == size.traced)
+    default = None if doubtful else "first"
     message = f"a stored table has a row for each of {size}; a shorter input takes some of them"
     options, topic = ["first", "last"], f"input{use.index}"
     end = use.choices.ask(

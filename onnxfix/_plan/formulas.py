@@ -81,7 +81,13 @@ def line(
         if (normalised or not whole) and len(lengths) == 1:
             ends = np.concatenate([base[moving], (base + step * (count - 1))[moving]])
             spans = np.allclose(ends, np.round(ends)) and lengths[0] * 64 % 1 != 0
-            reading = ask(axis, float(lengths[0]), "span" if spans else None)
+            edges = np.concatenate(
+                [(base - step / 2)[moving], (base + step * (count - 0.5))[moving]]
+            )
+            centres = bool(np.isin(edges.round(5), (-1, 0, 1)).all())  # of normalised cells
+            reading = ask(
+                axis, float(lengths[0]), "span" if spans else "cells" if centres else None
+            )
         if reading == "span":
             position = call("Div", position, call("Max", scalar(size - 1, work), const(1, work)))
             step = step * (count - 1)

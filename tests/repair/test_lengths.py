@@ -199,6 +199,11 @@ def linspace_through_a_merged_axis(seq=12):
     return graph([3, seq], body, flat=[-1], ramp=np.linspace(-1, 1, 3 * seq))
 
 
+@fires("folded-constant")
+def normalised_cell_centres(seq=16):
+    return graph([1, seq], "y = Add(x, ramp)", ramp=(np.arange(seq)[None] + 0.5) / seq * 2 - 1)
+
+
 @stays("folded-constant")
 def bias_as_wide_as_the_length(seq=12):
     return graph([1, seq, 12], "y = Add(x, bias)", bias=weights(12))

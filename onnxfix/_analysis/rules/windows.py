@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from onnxfix._analysis.dims import Dim, merged
-from onnxfix._analysis.rules.creation import repeated
 from onnxfix._analysis.site import Site, UnderivableError, rule
 from onnxfix._analysis.sizes import Kind, Size, ceil_div, product
 from onnxfix._analysis.trace import Lane
@@ -219,7 +218,7 @@ def dft(op: Site) -> None:
 def col2im(op: Site) -> None:
     _, channels, blocks = op.shape(0)
     held, kernel = op.entries(1), op.entries(2)
-    image = [repeated(op, size) for size in held]
+    image = [Dim(size) if size.number is None else op.open(size.number) for size in held]
     op.operand(1, held, [dim.size for dim in image])
     counts = [_slide(op, window) for window in _windows(op, image, kernel)]
     factors = op.solver.structured(blocks).factors
