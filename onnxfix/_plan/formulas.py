@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from onnxfix._analysis.rules.slicing import SMALL
 from onnxfix._analysis.sizes import Size
 from onnxfix._plan.expr import Expr, arange, call, cast, const, scalar
 
@@ -84,7 +85,8 @@ def line(
             edges = np.concatenate(
                 [(base - step / 2)[moving], (base + step * (count - 0.5))[moving]]
             )
-            centres = bool(np.isin(edges.round(5), (-1, 0, 1)).all())  # of normalised cells
+            # Cells that fill -1..1 or 0..1 exactly are normalised, unless they are very few.
+            centres = count > SMALL and bool(np.isin(edges.round(5), (-1, 0, 1)).all())
             reading = ask(
                 axis, float(lengths[0]), "span" if spans else "cells" if centres else None
             )

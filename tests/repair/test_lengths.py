@@ -128,6 +128,10 @@ def padded_to_a_single_block(seq=3):
     return graph([2, seq], body, pads=[0, 0, 0, -seq % 4], blocks=[2, -(-seq // 4), 4])
 
 
+def quarter_steps(seq=4):
+    return graph([1, seq], "y = Add(x, ramp)", ramp=(np.arange(seq)[None] + 0.5) / 4)
+
+
 def cut_near_both_ends(seq=3):
     return graph([1, seq], "y = Slice(x, one, end, one)", one=[1], end=[END])
 
@@ -142,6 +146,7 @@ def cut_near_both_ends(seq=3):
         (pyramid_pool, "adaptive-pool"),
         (window_function, "folded-constant"),
         (cut_near_both_ends, "ambiguous-cut"),
+        (quarter_steps, "ambiguous-step"),
         (attention_traced_at_one, "traced-at-one"),
         (table_across_a_join, "folded-constant"),
         (padded_to_a_single_block, "pad-target"),
