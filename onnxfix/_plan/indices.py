@@ -63,7 +63,7 @@ def plan(trace: Trace, choices: Choices, uses: IndexUses) -> Repair:
             continue
         if not size.has(Kind.FREE):
             _after_cache(trace, repair, indexing)
-            if trace.operand(indexing.node, 0).origin is Origin.CONSTANT:
+            if size != 1 and trace.operand(indexing.node, 0).origin is Origin.CONSTANT:
                 shape = trace.used_shape(indexing.node, indexing.index) or ()
                 _question_area(trace, choices, indexing.node, shape)
             continue

@@ -165,6 +165,15 @@ def grids_of_two_levels(height=8, width=8):
 
 
 @fires("folded-constant")
+def mask_of_ones_read_by_position(height=4, width=4):
+    count = height * width
+    where = np.stack([np.zeros(count, np.int64), np.arange(count)], axis=1)
+    body = """f = Reshape(x, flat)  k = Neg(ones)  m = Mul(f, k)  g = GatherND(k, where)
+        y = Add(m, g)"""
+    return graph([height, width], body, flat=[1, -1], ones=np.ones((1, count)), where=where)
+
+
+@fires("folded-constant")
 def scatter_table(seq=12):
     where = np.stack([np.arange(seq), np.ones(seq, np.int64)], axis=1)
     body = "s = ReduceSum<keepdims=0>(x, one)  y = ScatterND(x, where, s)"
