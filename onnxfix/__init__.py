@@ -3,11 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from onnxfix._errors import InputError, OnnxfixError, RepairError
+from onnxfix._errors import InputError, OnnxfixError
+from onnxfix._report import RepairError, Report
 
 if TYPE_CHECKING:
     from onnxfix._api import diagnose, repair, repair_file, repair_with_report
-    from onnxfix._report import Report
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,9 +27,7 @@ def __getattr__(name: str) -> Any:
     if name == "torch":
         return importlib.import_module("onnxfix.torch")
     if name in __all__:
-        return getattr(
-            importlib.import_module("onnxfix._report" if name == "Report" else "onnxfix._api"), name
-        )
+        return getattr(importlib.import_module("onnxfix._api"), name)
     raise AttributeError(f"module 'onnxfix' has no attribute {name!r}")
 
 

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import sys
-from collections.abc import Callable
 from typing import Any, TypeVar, Unpack, overload
 
 import onnx
-import onnx_ir as ir
 
-from onnxfix import _pipeline
-from onnxfix._errors import InputError, RepairError
-from onnxfix._files import Document, check_destination
+from onnxfix import _driver
+from onnxfix._errors import InputError
+from onnxfix._files import check_destination
 from onnxfix._options import Keywords, Options
 from onnxfix._report import Report
 
-logger = logging.getLogger("onnxfix")
 Path = str | os.PathLike[str]
 Model = TypeVar("Model")
 
@@ -55,10 +51,7 @@ def repair_with_report(model: Any, **options: Unpack[Keywords]) -> tuple[Any, Re
         from onnxfix.torch._program import repair_program
 
         return repair_program(model, options)
-    checked = Options.of(options)
-    with _open(model, checked) as document:
-        fixed, report = _repair(document, checked)
-        return (document.to_ir if isinstance(model, ir.Model) else document.to_proto)(fixed), report
+    return _driver.repair_in_memory(model, Options.of(options))
 
 
 def repair_file(source: Path, destination: Path, **options: Unpack[Keywords]) -> Report:
@@ -71,24 +64,20 @@ def diagnose(model: Any, **options: Unpack[Keywords]) -> Report:
     return check(model.model if _is_program(model) else model, Options.of(options))
 
 
-def _quiet(step: str) -> None:
-    pass
-
-
 def write_repair(
     source: Path,
     destination: Path,
     options: Options,
-    progress: Callable[[str], None] = _quiet,
+    progress: _driver.Progress = _driver.quiet,
     report_path: Path | None = None,
 ) -> Report:
     if not isinstance(destination, str | os.PathLike):
         raise InputError(f"the destination must be a path, not {type(destination).__name__}")
     check_destination(destination)
-    with _open(source, options) as document:
+    with _driver.open_model(source, options) as document:
         for path in filter(None, (destination, report_path)):
             document.protect_weights(path)
-        fixed, report = _repair(document, options, progress)
+        fixed, report = _driver.repair(document, options, progress)
         progress("saving")
         document.save(fixed, destination)
     return report
@@ -97,32 +86,15 @@ def write_repair(
 def check(
     model: Any,
     options: Options,
-    progress: Callable[[str], None] = _quiet,
+    progress: _driver.Progress = _driver.quiet,
     report_path: Path | None = None,
 ) -> Report:
-    with _open(model, options) as document:
+    with _driver.open_model(model, options) as document:
         if report_path is not None:
             document.protect_weights(report_path)
-        return _pipeline.run(document, options, True, progress)[1]
+        return _driver.run(document, options, True, progress)[1]
 
 
 def _is_program(model: object) -> bool:
     exporter = sys.modules.get("torch.onnx")
     return exporter is not None and isinstance(model, exporter.ONNXProgram)
-
-
-def _open(model: Any, options: Options) -> Document:
-    if not isinstance(model, str | os.PathLike | onnx.ModelProto | ir.Model):
-        kinds = "a ModelProto, an ir.Model, an ONNXProgram or a path"
-        raise InputError(f"the model must be {kinds}, not {type(model).__name__}")
-    return Document(model, options.budget)
-
-
-def _repair(
-    document: Document, options: Options, progress: Callable[[str], None] = _quiet
-) -> tuple[ir.Model, Report]:
-    model, report = _pipeline.run(document, options, False, progress)
-    if model is None:
-        raise RepairError(str(report), report)
-    logger.info("%s", report)
-    return model, report

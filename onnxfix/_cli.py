@@ -10,15 +10,13 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from onnxfix import __version__, _options
 from onnxfix._budget import Budget
-from onnxfix._errors import InputError, RepairError
+from onnxfix._errors import InputError, OptionError
 from onnxfix._render import lines, plain
-
-if TYPE_CHECKING:
-    from onnxfix._report import Report
+from onnxfix._report import RepairError, Report
 
 DESCRIPTION = """\
 Repair an ONNX model whose exporter baked the example's sizes into the graph.
@@ -134,7 +132,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("output").add_argument
     add("--report", metavar="FILE.json", help="also write the report as JSON; - is standard output")
     add("-q", "--quiet", action="store_true", help="print only refusals and errors")
-    add("-v", "--verbose", action="store_true", help="list every finding")
+    add("-v", "--verbose", action="store_true", help="list every finding and pass")
     return parser
 
 
@@ -174,11 +172,9 @@ def _read_options(arguments: argparse.Namespace) -> _options.Options:
         raise InputError(f"--report would overwrite {arguments.report}")
     try:
         return _options.Options.of(keywords)
-    except InputError as error:
-        name, _, rest = str(error).partition(" ")
-        if name not in keywords:
-            raise
-        raise InputError(f"--{name.replace('_', '-')} {rest}") from None
+    except OptionError as error:
+        name, problem = error.args
+        raise InputError(f"--{name.replace('_', '-')} {problem}") from None
 
 
 @contextlib.contextmanager

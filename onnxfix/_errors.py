@@ -1,11 +1,4 @@
-"""The exceptions that callers may catch."""
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from onnxfix._report import Report
+"""The exceptions for input that cannot be used. `RepairError` stands beside its `Report`."""
 
 
 class OnnxfixError(Exception):
@@ -16,12 +9,8 @@ class InputError(OnnxfixError):
     """The model, an option or a destination cannot be used as given."""
 
 
-class RepairError(OnnxfixError):
-    """The repair was refused. `report` names the nodes and says what to do."""
+class OptionError(InputError):
+    """Takes the keyword and what is wrong with it, so that the command can name its flag."""
 
-    def __init__(self, message: str, report: Report) -> None:
-        super().__init__(message)
-        self.report = report
-
-    def __reduce__(self) -> tuple[type[RepairError], tuple[str, Report]]:
-        return type(self), (str(self), self.report)
+    def __str__(self) -> str:
+        return " ".join(self.args)

@@ -1,57 +1,41 @@
-"""Findings, and the choices that settle the ambiguous ones."""
+"""Make findings, and settle the questions that a file leaves open."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
 
 from onnxfix._errors import InputError
+from onnxfix._graphs import key, label
+from onnxfix._results import Finding, PassRun, listed
 
-if TYPE_CHECKING:
-    import onnx_ir as ir
-
-Status = Literal["fixed", "found", "refused", "assumed", "note"]
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One fault, assumption or remark, at the node that causes it."""
-
-    code: str
-    node: str | None
-    status: Status
-    message: str
-    before: str | None = None
-    after: str | None = None
-    advice: str | None = None
-    id: str | None = None
-    choices: tuple[str, ...] = ()
+REPORT_IT = "this is a gap in onnxfix: please report it, with the model if you can"
 
 
 class RefusalError(Exception):
-    """Ends an attempt at a repair."""
+    """Ends an attempt at a repair. `passes` are those that had run by then."""
 
-    def __init__(self, findings: Iterable[Finding]) -> None:
-        self.findings = list(findings)
+    def __init__(self, findings: Iterable[Finding], passes: Iterable[PassRun] = ()) -> None:
+        self.findings, self.passes = list(findings), tuple(passes)
         super().__init__(self.findings[0].message)
-
-
-def key(node: ir.Node) -> str:
-    """The name of the node's first output, which identifies it in any copy of the model."""
-    return next((value.name for value in node.outputs if value.name), "")
-
-
-def label(node: ir.Node) -> str:
-    return node.name or f"{node.op_type}->{key(node)}"
 
 
 def refused(code: str, node: ir.Node | None, message: str, advice: str) -> Finding:
     return Finding(code, None if node is None else label(node), "refused", message, advice=advice)
 
 
-def listed(items: Iterable[object]) -> str:
-    return f"[{', '.join(map(str, items))}]"
+def fixed(
+    code: str, node: ir.Node, message: str, before: object = None, after: object = None
+) -> Finding:
+    shown = [None if text is None else str(text) for text in (before, after)]
+    return Finding(code, label(node), "fixed", message, shown[0], shown[1])
+
+
+def unwritten(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """The findings as they stand where no model is written: what was fixed is only found."""
+    return tuple(replace(f, status="found") if f.status == "fixed" else f for f in findings)
 
 
 @dataclass

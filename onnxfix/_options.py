@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypedDict, TypeVar
 
 from onnxfix._budget import Budget
-from onnxfix._errors import InputError
+from onnxfix._errors import InputError, OptionError
 
 DimSpec = int | str
 ShapeSpec = Sequence[DimSpec] | Mapping[int, DimSpec]
@@ -44,6 +44,7 @@ class Keywords(TypedDict, total=False):
     atol: float | None
     custom_ops: Sequence[str | os.PathLike[str]] | None
     ir_version: int | None
+    rules: Iterable[Any] | None
     max_nodes: int
     max_depth: int
     check_seconds: float
@@ -81,7 +82,9 @@ class Options:
     atol: float | None = None
     custom_ops: Sequence[str | os.PathLike[str]] = ()
     ir_version: int | None = None
+    rules: Iterable[Any] = ()  # of onnxscript's rewriter
     budget: Budget = field(default_factory=Budget)
+    reference_name: str = "the reference"  # in the report; not a keyword
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Options:
@@ -91,14 +94,16 @@ class Options:
         given = {name: value for name, value in keywords.items() if value is not None}
         limits = {f.name: given.pop(f.name) for f in fields(Budget) if f.name in given}
         for name, value in limits.items():
-            _check(isinstance(value, numbers.Real) and float(value) > 0, f"{name} must be above 0")
+            _check_option(
+                name, isinstance(value, numbers.Real) and float(value) > 0, "must be above 0"
+            )
         if isinstance(given.get("custom_ops"), str | os.PathLike):
             given["custom_ops"] = [given["custom_ops"]]
         return cls(**given, budget=Budget(**limits))
 
     def __post_init__(self) -> None:
         for name in ("shapes", "ranges", "traced", "assume"):
-            _check(isinstance(getattr(self, name), Mapping), f"{name} must be a dict, by name")
+            _check_option(name, isinstance(getattr(self, name), Mapping), "must be a dict, by name")
         for name, bounds in self.ranges.items():
             pair = isinstance(bounds, Sequence) and len(bounds) == 2 and all(map(is_size, bounds))
             message = f"the range of {name!r} must be two sizes of 1 or more, the smaller first"
@@ -110,22 +115,29 @@ class Options:
             fine = value is None or (
                 isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
             )
-            _check(fine, f"{name} must be a number of 0 or more")
-        _check(self.require in (None, "verified"), "require takes only 'verified'")
+            _check_option(name, fine, "must be a number of 0 or more")
+        _check_option("require", self.require in (None, "verified"), "takes only 'verified'")
         _check(self.verify or not self.require, "'verified' cannot be required without the checks")
-        _check(self.expect is None or self.inputs is not None, "expect needs the inputs it is for")
+        paired = self.expect is None or self.inputs is not None
+        _check_option("expect", paired, "needs the inputs it is for")
         _check(self.reference is None or callable(self.reference), "reference must be a function")
         paths = isinstance(self.custom_ops, Sequence) and all(
             isinstance(path, str | os.PathLike) for path in self.custom_ops
         )
-        _check(paths, "custom_ops must be a list of paths")
+        _check_option("custom_ops", paths, "must be a list of paths")
         version = self.ir_version
-        _check(version is None or (is_size(version) and version >= 3), "ir_version starts at 3")
+        known = version is None or (is_size(version) and version >= 3)
+        _check_option("ir_version", known, "starts at 3")
 
 
 def _check(condition: bool, message: str) -> None:
     if not condition:
         raise InputError(message)
+
+
+def _check_option(name: str, condition: bool, problem: str) -> None:
+    if not condition:
+        raise OptionError(name, problem)
 
 
 def is_size(value: object) -> bool:

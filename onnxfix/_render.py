@@ -5,8 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator
 
-from onnxfix._findings import Finding, listed
-from onnxfix._report import Axis, Report
+from onnxfix._results import Axis, Finding, PassRun, Results, listed
 
 Line = list[tuple[str, str]]
 STYLES = {
@@ -32,12 +31,12 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def lines(report: Report, verbose: bool = False) -> Iterator[Line]:
+def lines(report: Results, verbose: bool = False) -> Iterator[Line]:
     for line in _lines(report, verbose):
         yield [(plain(text), style) for text, style in line]
 
 
-def _lines(report: Report, verbose: bool) -> Iterator[Line]:
+def _lines(report: Results, verbose: bool) -> Iterator[Line]:
     yield [(_headline(report), "bold")]
     for status in ("refused", "found", "fixed", "assumed", "note"):
         groups: dict[object, list[Finding]] = {}
@@ -45,6 +44,8 @@ def _lines(report: Report, verbose: bool) -> Iterator[Line]:
             groups.setdefault(finding if verbose else finding.code, []).append(finding)
         for group in groups.values():
             yield from _finding(group, verbose)
+    if verbose:
+        yield from map(_pass, report.passes)
     if report.axes and report.outcome == "faulty":
         yield [("After a repair:", "bold")]
     for axis in report.axes:
@@ -60,7 +61,7 @@ def _lines(report: Report, verbose: bool) -> Iterator[Line]:
         yield [("  This succeeds: ", "bold"), (shlex.join(report.suggestion), "")]
 
 
-def _headline(report: Report) -> str:
+def _headline(report: Results) -> str:
     count = len(report.faults)
     if report.outcome == "faulty" and all(f.code == "cannot-run" for f in report.faults):
         return "The model could not be checked."
@@ -92,6 +93,14 @@ def _finding(group: list[Finding], verbose: bool) -> Iterator[Line]:
     ]
     if first.advice and (verbose or first.status != "assumed"):
         yield [(f"  {'':9} {first.advice}", "cyan")]
+
+
+def _pass(run: PassRun) -> Line:
+    against = f"checked against {run.checked_against}" if run.checked_against else "not checked"
+    return [
+        (f"  {'pass':9} ", "dim"),
+        (f"{run.name}: {against}{', and rolled back' * (not run.kept)}", ""),
+    ]
 
 
 def _axis(axis: Axis) -> Line:

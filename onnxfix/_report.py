@@ -5,75 +5,18 @@ from __future__ import annotations
 import dataclasses
 import json
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-from onnxfix._errors import InputError
-from onnxfix._findings import Finding
+from onnxfix._errors import InputError, OnnxfixError
+from onnxfix._render import lines
+from onnxfix._results import Axis, Finding, Limits, PassRun, Results
 
 FORMAT_VERSION = 1
-Evidence = Literal["verified", "inferred", "unchecked"]
-Outcome = Literal["repaired", "unchanged", "refused", "faulty"]
-Dims = tuple[int | str | None, ...]
 
 
 @dataclass(frozen=True)
-class Limits:
-    """The sizes from `min` to `max` that leave `remainder` when divided by `multiple_of`."""
-
-    min: int = 1
-    max: int | None = None
-    multiple_of: int = 1
-    remainder: int = 0
-
-    def accepts(self, size: int) -> bool:
-        within = self.min <= size and (self.max is None or size <= self.max)
-        return within and size % self.multiple_of == self.remainder
-
-    def __str__(self) -> str:
-        if self.min == self.max:
-            return f"only {self.min}"
-        parts = []
-        if self.multiple_of > 1:
-            plus = f" plus {self.remainder}" if self.remainder else ""
-            parts.append(f"a multiple of {self.multiple_of}{plus}")
-        if self.min > (self.remainder or self.multiple_of):
-            parts.append(f"at least {self.min}")
-        if self.max is not None:
-            parts.append(f"at most {self.max}")
-        return ", ".join(parts) or "any size"
-
-
-@dataclass(frozen=True)
-class Axis:
-    """A free axis, and how far the model can be trusted along it."""
-
-    name: str
-    evidence: Evidence
-    batch: bool = False
-    traced: int | None = None
-    limits: Limits = Limits()
-    tried: tuple[int, ...] = ()
-    checked_against: tuple[str, ...] = ()
-
-    def accepts(self, size: int) -> bool:
-        return self.limits.accepts(size)
-
-
-@dataclass(frozen=True)
-class Report:
+class Report(Results):
     """The result of `repair` or `diagnose`. `str(report)` is the text that the command prints."""
-
-    outcome: Outcome
-    findings: tuple[Finding, ...] = ()
-    axes: tuple[Axis, ...] = ()
-    inputs: dict[str, Dims | None] = dataclasses.field(default_factory=dict)
-    outputs: dict[str, Dims | None] = dataclasses.field(default_factory=dict)
-    suggestion: tuple[str, ...] = ()  # flags with which a refused repair succeeds
-
-    @property
-    def faults(self) -> tuple[Finding, ...]:
-        """The findings other than assumptions and notes."""
-        return tuple(f for f in self.findings if f.status in ("fixed", "found", "refused"))
 
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=1)
@@ -89,14 +32,24 @@ class Report:
             data["axes"] = tuple(
                 Axis(**a | {"limits": Limits(**a["limits"])}) for a in data["axes"]
             )
+            data["passes"] = tuple(PassRun(**run) for run in data.get("passes", ()))
             return cls(**data)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"this is not an onnxfix report: {error!r}") from error
 
     def __str__(self) -> str:
-        from onnxfix._render import lines
-
         return "\n".join("".join(text for text, _ in line) for line in lines(self))
+
+
+class RepairError(OnnxfixError):
+    """The repair was refused. `report` names the nodes and says what to do."""
+
+    def __init__(self, message: str, report: Report) -> None:
+        super().__init__(message)
+        self.report = report
+
+    def __reduce__(self) -> tuple[type[RepairError], tuple[str, Report]]:
+        return type(self), (str(self), self.report)
 
 
 def _tuples(data: Any) -> Any:

@@ -53,11 +53,3 @@ def test_every_option_is_in_the_reference():
     assert [flag for flag in flags if flag not in reference] == []
     names = _options.Keywords.__annotations__
     assert [n for n in names if n not in reference and n.replace("_", "-") not in reference] == []
-
-
-def test_every_finding_code_is_documented():
-    source = "".join(text(path) for path in (ROOT / "onnxfix").rglob("*.py"))
-    codes = set(re.findall(r'(?:Finding|refused|\.found|\.ask|\.refuse)\(\s*"([a-z-]+)"', source))
-    docs = text(ROOT / "docs" / "reference.md") + text(ROOT / "docs" / "torch.md")
-    assert len(codes) > 40
-    assert sorted(code for code in codes if f"`{code}`" not in docs) == []

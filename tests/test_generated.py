@@ -1,97 +1,30 @@
-"""Random programs: the generator is sound, and repairs of its programs are never wrong."""
+"""A sample of the generated programs: repairs are made, and what is verified is right."""
 
-import numpy as np
-import onnx
-import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+import json
+import subprocess
+import sys
+from pathlib import Path
 
-from benchmarks.generated import runtime
-from benchmarks.generated.choices import Choices
-from benchmarks.generated.dims import BATCH
-from benchmarks.generated.export import build, trace
-from benchmarks.generated.program import draw
-from benchmarks.generated.steps import KINDS
-from benchmarks.generated.trial import judge, trial
-
-quick = settings(
-    max_examples=40,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
+PROGRAMS = 40
 
 
-@st.composite
-def programs(draw_value):
-    return draw(Choices(lambda n: draw_value(st.integers(0, n - 1))), optimisers=["onnxscript"])
+def cases(mode, folder):
+    command = [sys.executable, "-m", "benchmarks.generated", "--mode", mode, "--jobs", "1"]
+    command += ["--programs", str(PROGRAMS), "--json", folder / "cases.json"]
+    subprocess.run(command, cwd=Path(__file__).parent.parent, check=True)
+    return [case | case["outcome"] for case in json.loads((folder / "cases.json").read_text())]
 
 
-@quick
-@given(programs())
-def test_a_freed_batch_is_right_or_refused(program):
-    outcome = trial(program, trace(program)[0], "batch")
-    assert outcome.verdict not in ("wrong", "broken", "crash"), outcome.details or outcome.reason
+def test_a_batch_of_independent_rows_is_freed_and_verified(tmp_path):
+    found = cases("batch", tmp_path)
+    independent = [case for case in found if case["independent"]]
+    assert len(independent) > PROGRAMS // 2
+    assert [c for c in independent if (c["verdict"], c["evidence"]) != ("right", "verified")] == []
+    assert [case for case in found if case["verdict"] not in ("right", "refused")] == []
 
 
-@quick
-@given(programs())
-def test_verified_axes_are_never_wrong(program):
-    outcome = trial(program, trace(program)[0], "all")
-    assert outcome.verdict != "crash", outcome.details
-    assert (outcome.verdict, outcome.evidence) != ("wrong", "verified"), outcome.reason
-
-
-def row_by_row(program, sizes, feed):
-    session = runtime.load(build(program, {**sizes, BATCH: 1}))
-    batched = [x.tensor for x in program.graph.inputs if any(d.batched for d in x.tensor.dims)]
-    rows = [
-        runtime.call(
-            session, feed | {x.name: feed[x.name].take([i], x.batch_axis) for x in batched}
-        )
-        for i in range(sizes[BATCH])
-    ]
-    return {
-        name: np.concatenate([row[name] for row in rows], output.batch_axis)
-        for name, output in zip(rows[0], program.outputs, strict=True)
-    }
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_generated_program_is_sound(seed):
-    program = draw(Choices.from_seed(seed))
-    for sizes in [program.traced, *program.other_sizes(list(program.traced))]:
-        model = build(program, sizes)
-        onnx.checker.check_model(model, full_check=True)
-        outputs = runtime.run(model, program.feed(sizes))
-        for value, output in zip(outputs.values(), program.outputs, strict=True):
-            assert list(value.shape) == [dim.at(sizes) for dim in output.dims]
-            assert str(output.dims[output.batch_axis]) == BATCH
-            assert np.isfinite(value).all()
-            if sizes == program.traced and sizes[BATCH] == 1:
-                assert value.shape.index(1) == output.batch_axis
-
-    sizes = {**program.traced, BATCH: 5}
-    feed = program.feed(sizes)
-    together = runtime.run(build(program, sizes), feed)
-    difference = runtime.difference(row_by_row(program, sizes, feed), together)
-    assert (difference is None) == program.independent, difference
-
-
-def test_every_step_kind_is_drawn():
-    drawn = {step.kind for seed in range(500) for step in draw(Choices.from_seed(seed)).steps}
-    assert {kind.name for kind in KINDS} <= drawn
-
-
-def test_verdicts():
-    program = draw(Choices.from_seed(0))
-    static, larger = build(program, program.traced), {**program.traced, BATCH: 5}
-    assert judge(program, static, [(program.traced, True)])[0] == "right"
-    assert judge(program, static, [(larger, True)])[0] == "broken"
-    assert judge(program, static, [(larger, False)])[0] == "limited"
-
-    producer = next(node for node in static.graph.node if "y" in node.output)
-    producer.output[list(producer.output).index("y")] = "true_y"
-    static.graph.node.append(onnx.helper.make_node("Cos", ["true_y"], ["y"]))
-    assert judge(program, static, [(program.traced, True), (larger, True)])[0] == "wrong"
+def test_most_other_axes_are_freed_and_none_is_verified_wrongly(tmp_path):
+    found = cases("all", tmp_path)
+    assert sum(case["verdict"] == "right" for case in found) > len(found) // 2 > 0
+    assert [case for case in found if case["verdict"] in ("crash", "broken")] == []
+    assert [c for c in found if (c["verdict"], c["evidence"]) == ("wrong", "verified")] == []

@@ -1,7 +1,10 @@
 """Repair random programs and count the verdicts, or show one program."""
 
 import argparse
+import json
 from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
 
 import onnx
 
@@ -20,6 +23,7 @@ def main() -> None:
     parser.add_argument("--mode", choices=MODES, help="the axes to free (default: each mode)")
     parser.add_argument("--jobs", type=int, default=2, help="worker processes (default: 2)")
     parser.add_argument("--show", type=int, metavar="SEED", help="print one case in full")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every case here")
     args = parser.parse_args()
     if args.jobs < 1 or args.programs < 1:
         parser.error("--jobs and --programs must be at least 1")
@@ -36,6 +40,8 @@ def main() -> None:
                 case.seed, case.mode, outcome.verdict, outcome.evidence, outcome.reason, flush=True
             )
     print(f"\n{summarise(cases)}")
+    if args.json:
+        args.json.write_text(json.dumps([asdict(case) for case in cases], default=sorted))
 
 
 def show(seed: int, modes: Sequence[str]) -> None:

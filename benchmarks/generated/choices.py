@@ -1,4 +1,4 @@
-"""The one source of randomness, so that a seed and a hypothesis strategy can both drive it."""
+"""The one source of randomness, so that a seed gives one program."""
 
 import random
 from collections.abc import Callable, Sequence

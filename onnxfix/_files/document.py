@@ -15,7 +15,7 @@ from onnxfix._budget import Budget
 from onnxfix._errors import InputError
 from onnxfix._files import saving, structure
 from onnxfix._files.atomic import check_destination
-from onnxfix._files.intake import Intake, Source
+from onnxfix._files.intake import Intake, ModelSource
 from onnxfix._files.messages import quote, reason
 from onnxfix._files.standins import StandIns
 from onnxfix._files.store import DeferredTensor, Store
@@ -31,7 +31,7 @@ class Document:
     model: ir.Model
     weights_folder: Path
 
-    def __init__(self, source: Source, budget: Budget) -> None:
+    def __init__(self, source: ModelSource, budget: Budget) -> None:
         with contextlib.ExitStack() as stack, _as_input_errors():
             scratch = tempfile.TemporaryDirectory(prefix="onnxfix-", ignore_cleanup_errors=True)
             self.weights_folder = Path(stack.enter_context(scratch)).resolve()
@@ -39,7 +39,7 @@ class Document:
             stack.callback(self._store.close)
             intake = Intake(self._store)
             proto = intake.read(source, budget)
-            self._origin = intake.origin
+            self._provenance = intake.provenance
             self._store.seal()
             self._stand_ins = StandIns(f"{self._store.location}-sparse")
             self._stand_ins.hide(proto)
@@ -79,11 +79,11 @@ class Document:
     def save(self, model: ir.Model, path: str | os.PathLike[str]) -> None:
         """Write `model` and its weights, or leave `path` and its weight file as they were."""
         check_destination(path)
-        saving.save(self._serialize(model), Path(path), self._store, self._origin)
+        saving.save(self._serialize(model), Path(path), self._store, self._provenance)
 
     def protect_weights(self, path: str | os.PathLike[str]) -> None:
         """Raise if writing to `path` would destroy weights of the source."""
-        saving.protect_weights(Path(path), self._origin)
+        saving.protect_weights(Path(path), self._provenance)
 
     def _serialize(self, model: ir.Model) -> onnx.ModelProto:
         proto = ir.serde.serialize_model(model)

@@ -16,11 +16,11 @@ from onnxfix._files.reading import read_model
 from onnxfix._files.store import Store
 from onnxfix._files.structure import all_graphs, check_structure
 
-Source = str | os.PathLike[str] | onnx.ModelProto | ir.Model
+ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
 
 @dataclass
-class Origin:
+class Provenance:
     """The files that a model came from."""
 
     path: Path | None = None
@@ -30,16 +30,16 @@ class Origin:
 
 
 class Intake:
-    """Reads one source into `store`, and notes its `origin`."""
+    """Reads one source into `store`, and notes its `provenance`."""
 
     def __init__(self, store: Store) -> None:
-        self.origin = Origin()
+        self.provenance = Provenance()
         self._store = store
         self._itself = f"{store.location}-source"  # the location of the model's own file
         self._folders: dict[str, Path] = {}  # by location, for an ir.Model
         self._files: dict[tuple[Path, str], Path] = {}
 
-    def read(self, source: Source, budget: Budget) -> onnx.ModelProto:
+    def read(self, source: ModelSource, budget: Budget) -> onnx.ModelProto:
         if isinstance(source, ir.Model):
             model = self._from_ir(source)
         elif isinstance(source, onnx.ModelProto):
@@ -47,7 +47,7 @@ class Intake:
             model.CopyFrom(source)
         elif isinstance(source, str | os.PathLike):
             model = read_model(Path(source), self._itself)
-            self.origin.path = Path(source).absolute()
+            self.provenance.path = Path(source).absolute()
         else:
             raise InputError(
                 f"expected a path, an onnx.ModelProto or an ir.Model, not {type(source).__name__}"
@@ -90,10 +90,10 @@ class Intake:
             return
         offset = self._store.put(tensor, span)
         if location != self._itself:
-            self.origin.places[offset] = (location, span.offset)
+            self.provenance.places[offset] = (location, span.offset)
 
     def _file(self, location: str, folder: Path | None) -> Path:
-        path = self.origin.path
+        path = self.provenance.path
         if path is not None and location == self._itself:
             return path
         folder = path.parent if path else folder or self._folders.get(location)
@@ -104,7 +104,7 @@ class Intake:
             )
         if (folder, location) not in self._files:
             self._files[folder, location] = external.resolve(location, folder, path)
-            self.origin.weight_files.add(self._files[folder, location])
+            self.provenance.weight_files.add(self._files[folder, location])
         return self._files[folder, location]
 
     def _from_ir(self, source: ir.Model) -> onnx.ModelProto:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxfix._errors import InputError
 from onnxfix._files import spans, splice, walk
 from onnxfix._files.atomic import check_destination, replacing
-from onnxfix._files.intake import Origin
+from onnxfix._files.intake import Provenance
 from onnxfix._files.messages import quote
 from onnxfix._files.reading import format_of
 from onnxfix._files.store import Store
@@ -24,15 +24,15 @@ def embed_weights(model: onnx.ModelProto, store: Store) -> None:
             spans.embed(tensor, span.read())
 
 
-def save(model: onnx.ModelProto, path: Path, store: Store, origin: Origin) -> None:
+def save(model: onnx.ModelProto, path: Path, store: Store, provenance: Provenance) -> None:
     """Write `model`, whose large tensors lie in `store`. It is used up."""
-    in_place = origin.path is not None and _same_entry(path, origin.path)
-    protect_weights(path, origin)
+    in_place = provenance.path is not None and _same_entry(path, provenance.path)
+    protect_weights(path, provenance)
     # Weights behind a link were readable only because the model was linked to the same place.
-    in_place = in_place and not (origin.weight_files and path.is_symlink())
+    in_place = in_place and not (provenance.weight_files and path.is_symlink())
     if in_place:
-        _reuse_weight_files(model, store, origin)
-    if in_place or not origin.weight_files:
+        _reuse_weight_files(model, store, provenance)
+    if in_place or not provenance.weight_files:
         pieces = splice.with_weights(model.SerializeToString(), store.location, store.find)
         if splice.total_size(pieces) <= LARGEST_INLINE:
             if format_of(path) != "protobuf":
@@ -40,11 +40,11 @@ def save(model: onnx.ModelProto, path: Path, store: Store, origin: Origin) -> No
                 pieces = [_encode(model, path)]
             _write(pieces, path)
             return
-    _write_with_weight_file(model, path, store, origin)
+    _write_with_weight_file(model, path, store, provenance)
 
 
-def protect_weights(path: Path, origin: Origin) -> None:
-    if any(spans.same_file(path, file) for file in origin.weight_files):
+def protect_weights(path: Path, provenance: Provenance) -> None:
+    if any(spans.same_file(path, file) for file in provenance.weight_files):
         raise InputError(f"cannot write {quote(path)}: it is a weight file of the input")
 
 
@@ -54,11 +54,11 @@ def _same_entry(first: Path, second: Path) -> bool:
     return same_name and spans.same_file(first.parent, second.parent)
 
 
-def _reuse_weight_files(model: onnx.ModelProto, store: Store, origin: Origin) -> None:
+def _reuse_weight_files(model: onnx.ModelProto, store: Store, provenance: Provenance) -> None:
     # Other models may share these files, so they are not rewritten with new offsets.
     for tensor, _ in walk.tensors(walk.bodies(model)):
-        if (span := store.find(tensor)) and span.offset in origin.places:
-            spans.point_at(tensor, *origin.places[span.offset], span.length)
+        if (span := store.find(tensor)) and span.offset in provenance.places:
+            spans.point_at(tensor, *provenance.places[span.offset], span.length)
 
 
 def _write(pieces: list[splice.Piece], path: Path) -> None:
@@ -71,7 +71,7 @@ def _write(pieces: list[splice.Piece], path: Path) -> None:
 
 
 def _write_with_weight_file(
-    model: onnx.ModelProto, path: Path, store: Store, origin: Origin
+    model: onnx.ModelProto, path: Path, store: Store, provenance: Provenance
 ) -> None:
     large = [
         tensor
@@ -82,7 +82,7 @@ def _write_with_weight_file(
     if not large:
         _write([_encode(model, path)], path)
         return
-    weights = _weight_path(path, origin)
+    weights = _weight_path(path, provenance)
     check_destination(weights)
     with replacing(weights, path) as (weight_file, model_file):
         writer = spans.WeightWriter(weight_file)
@@ -92,8 +92,8 @@ def _write_with_weight_file(
         model_file.write(_encode(model, path))
 
 
-def _weight_path(path: Path, origin: Origin) -> Path:
-    inputs = [*origin.weight_files, *([origin.path] if origin.path else [])]
+def _weight_path(path: Path, provenance: Provenance) -> Path:
+    inputs = [*provenance.weight_files, *([provenance.path] if provenance.path else [])]
     suffixes = itertools.chain([".data"], (f".{n}.data" for n in itertools.count(1)))
     candidates = (path.with_name(path.name + suffix) for suffix in suffixes)
     return next(c for c in candidates if not any(spans.same_file(c, file) for file in inputs))

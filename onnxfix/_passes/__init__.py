@@ -1,1 +1,89 @@
-"""Change models. What to change is decided in `_plan`."""
+"""Every pass, in order. Each module recognises, decides and rewrites one kind of fault."""
+
+from __future__ import annotations
+
+import enum
+
+from onnxfix._passes import (
+    adaptive_pool,
+    baked_index,
+    baked_reshape,
+    baked_size,
+    bare_squeeze,
+    constant_branches,
+    fixed_size,
+    folded_constant,
+    folded_position,
+    guards,
+    inline_functions,
+    input_shapes,
+    ir_version,
+    looped_batch,
+    misaligned_operand,
+    opset,
+    pin_axes,
+    position_table,
+    rule_failed,
+    same_padding,
+    sequence_pieces,
+    signal_rank,
+    size_in_scalar,
+    stale_annotation,
+    traced_at_one,
+    unrolled_frames,
+    unrolled_loop,
+    whole_map_pool,
+)
+from onnxfix._passes.base import Pass
+from onnxfix._passes.batch import rows
+
+
+class Stage(enum.Enum):
+    """The points at which the driver has something to decide before the next passes."""
+
+    OPEN = enum.auto()  # the caller's own rules follow this stage
+    MEND = enum.auto()  # what keeps the original from running
+    PREPARE = enum.auto()  # structure that no axis can be followed through
+    SIZES = enum.auto()  # all planned from one analysis, in which numbers may be baked sizes
+    SIZES_WORK = enum.auto()  # in place of SIZES, where no axis has to be freed
+    ROWS = enum.auto()  # a batch that strides cannot follow
+    LOOP = enum.auto()  # in place of ROWS, as a last resort
+    GUARD = enum.auto()  # the last that changes a node
+    ANNOTATE = enum.auto()
+    PIN = enum.auto()  # after the final check
+
+
+PASSES: dict[Stage, tuple[Pass, ...]] = {
+    Stage.OPEN: (ir_version.PASS, inline_functions.PASS),
+    Stage.MEND: (misaligned_operand.LEGACY_PASS, opset.PASS, misaligned_operand.PASS),
+    Stage.PREPARE: (
+        input_shapes.PASS,
+        signal_rank.PASS,
+        sequence_pieces.PASS,
+        unrolled_frames.PASS,
+    ),
+    Stage.SIZES: (
+        rule_failed.PASS,
+        fixed_size.PASS,
+        traced_at_one.PASS,
+        bare_squeeze.PASS,
+        baked_reshape.PASS,
+        baked_size.PASS,
+        folded_constant.PASS,
+        whole_map_pool.PASS,
+        same_padding.PASS,
+        adaptive_pool.PASS,
+        baked_index.PASS,
+        position_table.PASS,
+        unrolled_loop.PASS,
+        size_in_scalar.PASS,
+        folded_position.PASS,
+    ),
+    Stage.SIZES_WORK: (bare_squeeze.PASS,),
+    Stage.ROWS: (constant_branches.PASS, rows.PASS),
+    Stage.LOOP: (looped_batch.PASS,),
+    # Guards go in last, since a later pass would see through them and drop them.
+    Stage.GUARD: (guards.PASS, rule_failed.PASS, fixed_size.PASS),
+    Stage.ANNOTATE: (stale_annotation.PASS,),
+    Stage.PIN: (input_shapes.PASS, pin_axes.PASS, stale_annotation.PASS),
+}

@@ -1,1 +1,1 @@
-"""Run models in ONNX Runtime, in a child process, and compare them."""
+"""Run models in ONNX Runtime, in a child process, compare them, and grade the evidence."""

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix._analysis.trace import Origin, Trace
+from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._verify.compare import Tolerance
-from onnxfix._verify.lab import Feed, Lab
+from onnxfix._verify.runner import Feed, Runner
 from onnxfix._verify.runtime import RunError
 
 CHUNK = 1 << 24  # elements fetched from the runtime at a time
 
 
 def first_divergence(
-    lab: Lab,
-    trace: Trace,
+    runner: Runner,
+    analysis: ShapeAnalysis,
     model: ir.Model,
     feed: Feed,
     feeds: Sequence[Feed],
@@ -27,7 +27,7 @@ def first_divergence(
     tolerance: Tolerance | None = None,
     sparse: bool = False,
 ) -> ir.Node | None:
-    """Compare `model` on `feed` with the model of `trace` on `feeds`, which split it into rows.
+    """Compare `model` on `feed` with the model of `analysis` on `feeds`, which split it into rows.
 
     The batch may lie anywhere in an inner tensor, so values are compared in sorted order. With
     `sparse`, only as many tensors are looked at as one run can return.
@@ -35,26 +35,26 @@ def first_divergence(
     present = {value.name for node in model.graph for value in node.outputs}
     values = [
         value
-        for node in trace.model.graph
+        for node in analysis.model.graph
         for value in node.outputs[:1]
-        if value.name and value.name in present and trace.tensors[value].origin is Origin.DATA
+        if value.name and value.name in present and analysis.tensors[value].origin is Origin.DATA
     ]
 
     def weight(value: ir.Value) -> int:
-        return math.prod(size.traced for size in trace.sizes(value) or ()) * len(feeds)
+        return math.prod(size.traced for size in analysis.sizes(value) or ()) * len(feeds)
 
     if sparse:
         values = values[:: 1 + sum(map(weight, values)) // CHUNK]
     for chunk in _chunks(values, weight):
         names = [value.name or "" for value in chunk]
         try:
-            got = lab.run(lab.exposing(model, names), feed)
-            reference = lab.exposing(trace.model, names)
-            parts = [lab.run(reference, one) for one in feeds]
+            got = runner.run(runner.exposing(model, names), feed)
+            reference = runner.exposing(analysis.model, names)
+            parts = [runner.run(reference, one) for one in feeds]
         except RunError:
             return None
         for value, tensor, *rows in zip(chunk, got, *parts, strict=True):
-            if _differs(tensor, rows, group, tolerance or lab.tolerance):
+            if _differs(tensor, rows, group, tolerance or runner.tolerance):
                 return value.producer()
     return None
 

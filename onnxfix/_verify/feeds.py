@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix._analysis.roles import Role
+from onnxfix._shapes.roles import Role
 from onnxfix._verify.runtime import RunError
 
 STYLES = ("signed", "positive", "ones", "zeros")  # tried in turn until the original runs

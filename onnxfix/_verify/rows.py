@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from onnxfix._verify.compare import Tolerance, scale
-from onnxfix._verify.lab import Feed, Lab, Outputs, Subject
+from onnxfix._verify.runner import Feed, Outputs, Runner, StagedModel
 
 
 @dataclass(frozen=True)
 class Rows:
     """A model that takes `group` rows at a time, and the batch axis of each batched input."""
 
-    lab: Lab
-    subject: Subject
+    runner: Runner
+    staged: StagedModel
     group: int
     axes: Mapping[str, int]
 
@@ -28,19 +28,19 @@ class Rows:
             picked[name] = _take(feed[name], count, rows, axis)
         return picked
 
-    def answers(self, feed: Feed, count: int, optimize: bool = False) -> list[Outputs]:
+    def answers(self, feed: Feed, count: int) -> list[Outputs]:
         """The outputs for each row, from a group that holds nothing but copies of it."""
         feeds = (self.pick(feed, count, [row] * self.group) for row in range(count))
-        return [self.lab.run(self.subject, one, optimize) for one in feeds]
+        return [self.runner.run(self.staged, one) for one in feeds]
 
     def output_axes(self, feed: Feed, tolerance: Tolerance) -> dict[str, int] | None:
         """The batch axis of each output, or None unless every row is independent of the others.
 
         `feed` holds one group.
         """
-        together, answers = self.lab.run(self.subject, feed), self.answers(feed, self.group)
+        together, answers = self.runner.run(self.staged, feed), self.answers(feed, self.group)
         found = {}
-        for index, (name, got) in enumerate(zip(self.subject.names, together, strict=True)):
+        for index, (name, got) in enumerate(zip(self.staged.names, together, strict=True)):
             parts = [answer[index] for answer in answers]
             if not isinstance(got, np.ndarray):
                 return None

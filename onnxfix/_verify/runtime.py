@@ -2,8 +2,8 @@
 
 import bisect
 import contextlib
-import json
 import os
+import pickle
 import re
 import signal
 import subprocess
@@ -14,25 +14,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, ClassVar, Literal, Self, cast
 
+import numpy as np
+
 from onnxfix._budget import Budget
 from onnxfix._errors import InputError
-from onnxfix._verify import wire
 
-Kind = Literal["load", "run", "crash", "timeout", "memory"]
+Failure = Literal["load", "run", "crash", "timeout", "memory"]
+Cause = Literal["index", "operator"]  # an index is out of range; an operator is unknown
 
 _START_SECONDS = 120.0
 _LONGEST_WAIT = 1e6  # timers overflow on far larger numbers
-# Empty packages stand in for ours, so that the child runs no `__init__` of onnxfix.
-_BOOTSTRAP = """
-import json, os, sys, types
-folder, sys.path[:] = json.loads(sys.argv[1])
-for name, path in ("onnxfix", os.path.dirname(folder)), ("onnxfix._verify", folder):
-    sys.modules[name] = types.ModuleType(name)
-    sys.modules[name].__path__ = [path]
-from onnxfix._verify.worker import main
-main()
-"""
-_FOLDER = os.path.dirname(os.path.abspath(__file__))
+_EVALUATOR_SECONDS = 10.0  # it pools in Python loops, and would take minutes over a real network
+_WORKER = Path(__file__).absolute().with_name("worker.py")
+_GREETING = "onnxfix worker\n"
 
 _OUT_OF_MEMORY = re.compile(
     r"MemoryError|bad_alloc|bad allocation|Failed to allocate memory|Available memory of"
@@ -43,6 +37,11 @@ _NODE = re.compile(
     r"|node with name '(.*?)'|(?:in|of) node \((.*?)\)|Node:(\S*) Output:|node name: (.*?)\)"
     r"|In Node, \(\"(.*?)\", "
 )
+# The only place that knows how the runtime words its errors. Callers go by `RunError.cause`.
+_CAUSES: dict[Cause, str] = {
+    "index": "out of data bounds",
+    "operator": "not a registered function/op",
+}
 _NOISE = [
     r"\[ONNXRuntimeError\] : \d+ : \w+ : ",
     # file.cc:12, then a C++ signature or a bare function name
@@ -58,10 +57,11 @@ _NOISE = [
 class RunError(Exception):
     """The runtime did not load or run a model. `node` is the node that it blames, if any."""
 
-    def __init__(self, message: str, kind: Kind = "run", node: str | None = None) -> None:
+    def __init__(self, message: str, kind: Failure = "run", node: str | None = None) -> None:
         super().__init__(message)
         self.kind = kind
         self.node = node
+        self.cause = next((cause for cause, words in _CAUSES.items() if words in message), None)
 
 
 class _Child:
@@ -71,13 +71,14 @@ class _Child:
         self.ready = False
         self._expired = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        paths = [path for path in sys.path if isinstance(path, str)]
+        paths = os.pathsep.join(path for path in sys.path if isinstance(path, str))
+        settings = {"PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps([_FOLDER, paths])],
+            [sys.executable, "-P", _WORKER, _GREETING],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env={**os.environ, "OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"},
+            env={**os.environ, **settings},
         )
         self._requests = cast(IO[bytes], self._process.stdin)
         self._replies = cast(IO[bytes], self._process.stdout)
@@ -87,14 +88,14 @@ class _Child:
 
     def ask(self, request: list[Any], seconds: float) -> tuple[Any, str | None]:
         """The result or the error message. Raises RunError if the child is lost."""
-        packed = wire.pack(request)
         with self._deadline(seconds):
             # Start-up hooks such as sitecustomize may have printed first.
-            if not self.ready and wire.GREETING not in self._replies:
+            if not self.ready and _GREETING.encode() not in self._replies:
                 raise EOFError
             self.ready = True
-            wire.send(self._requests, packed)
-            result, message = wire.receive(self._replies)
+            pickle.dump(request, self._requests, pickle.HIGHEST_PROTOCOL)
+            self._requests.flush()
+            result, message = pickle.load(self._replies)
         return result, message
 
     @contextlib.contextmanager
@@ -104,7 +105,7 @@ class _Child:
         try:
             timer.start()
             yield
-        except (EOFError, OSError):
+        except (EOFError, OSError, pickle.UnpicklingError):
             raise self._post_mortem(seconds) from None
         except BaseException:
             self.stop()  # a reply is still owed, and would answer the wrong request
@@ -182,10 +183,26 @@ class Runtime:
             for feed in feeds:
                 try:
                     self._load(model, optimize)  # the feed before may have ended the child
-                    results.append(self._call("run", "run", feed))
+                    results.append(
+                        self._call("run", "run", {n: _as_input(v) for n, v in feed.items()})
+                    )
                 except RunError as error:
                     results.append(error)
         return results
+
+    def unload(self) -> None:
+        """Have the next run start a new session, even for the same model."""
+        self._loaded = None
+
+    def evaluate(self, model: bytes, feed: Mapping[str, Any]) -> list[Any]:
+        """The outputs of ONNX's reference evaluator, if it gives them quickly."""
+        with self._lock:
+            self._start()
+            seconds = min(self._seconds, _EVALUATOR_SECONDS)
+            result, message = self._child.ask(["evaluate", model, dict(feed)], seconds)
+        if message is not None:
+            raise RunError(message)
+        return result
 
     def check(self, model: bytes) -> str | None:
         """What onnx's full checker has against `model`, a line per inference error, or None."""
@@ -247,7 +264,7 @@ class Runtime:
                     f"cannot load the custom-ops library {library!r}: {error}"
                 ) from None
 
-    def _call(self, kind: Kind, *request: Any) -> Any:
+    def _call(self, kind: Failure, *request: Any) -> Any:
         try:
             result, message = self._child.ask(list(request), self._seconds)
         except RunError as error:
@@ -275,3 +292,14 @@ def _trim(message: str) -> str:
     for noise in _NOISE:
         text = re.sub(noise, "", text)
     return text.strip()[:1000]
+
+
+def _as_input(value: Any) -> Any:
+    """The runtime rejects NumPy scalars, and would read the bytes b"a" as the text "b'a'"."""
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    array = np.asarray(value)
+    if array.dtype.kind not in "OSUT":
+        return array
+    texts = [s.decode() if isinstance(s, bytes) else str(s) for s in array.flat]
+    return np.array(texts, object).reshape(array.shape)

@@ -7,7 +7,8 @@ import os
 import runpy
 import sys
 
-from onnxfix._errors import OnnxfixError, RepairError
+from onnxfix._errors import OnnxfixError
+from onnxfix._report import RepairError
 from onnxfix.torch import hook, reports
 
 

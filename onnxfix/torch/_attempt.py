@@ -8,20 +8,22 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix import _pipeline
+from onnxfix import _driver
 from onnxfix._budget import Budget
+from onnxfix._driver import handover
 from onnxfix._files import Document
-from onnxfix._findings import RefusalError, refused
+from onnxfix._findings import RefusalError
 from onnxfix._options import Options
-from onnxfix._pipeline import handover
-from onnxfix._report import Axis, Report
+from onnxfix._report import Report
+from onnxfix._results import Axis
 from onnxfix._verify.compare import Tolerance
-from onnxfix._verify.lab import Lab
+from onnxfix._verify.final import not_verified
+from onnxfix._verify.runner import Runner
 from onnxfix._verify.runtime import Runtime
 from onnxfix.torch._exporters import Draft
 from onnxfix.torch._goal import Goal
 from onnxfix.torch._reference import feed_of, filled
-from onnxfix.torch._rules import Rule
+from onnxfix.torch._rules import DimRule
 from onnxfix.torch._sweep import Sweep, Trials
 
 SOURCE = "the module"
@@ -61,38 +63,38 @@ def attempt(goal: Goal, draft: Draft, trials: Trials) -> Result:
         Document(declared, Budget()) as document,
         Runtime(document.weights_folder, Budget(), []) as runtime,
     ):
-        lab = Lab(document, runtime, Tolerance.for_model(document.model, None, None))
-        sound = bool(goal.rules) and not frozen and _is_sound(lab, draft, trials)
+        runner = Runner(document, runtime, Tolerance.for_model(document.model, None, None))
+        sound = bool(goal.rules) and not frozen and _is_sound(runner, draft, trials)
         model, report = _repair(document, goal, draft, _Guesses(baked=not sound))
-        swept = trials.sweep(lab, model, draft.inputs, report.axes)
+        swept = trials.sweep(runner, model, draft.inputs, report.axes)
         axes = tuple(_credited(axis, goal, swept) for axis in report.axes)
         if weak := [axis.name for axis in axes if axis.evidence != "verified"]:
             message = f"the module takes none of the other sizes tried for {' and '.join(weak)}"
             advice = "leave that axis static, or say which sizes it takes, such as '16*h'"
-            raise RefusalError([refused("not-verified", None, message, advice)])
+            raise not_verified(None, message, advice)
         handover.record(model, axes)
         findings = (*draft.notes, *frozen, *report.findings, *goal.notes, *swept.notes)
-        report = replace(report, findings=findings, axes=axes)
+        report = replace(
+            report, findings=findings, axes=axes, passes=(*draft.passes, *report.passes)
+        )
         if report.faults:
             report = replace(report, outcome="repaired")
         return Result(document.to_ir(model), report, draft, swept.whole)
 
 
-def _is_sound(lab: Lab, draft: Draft, trials: Trials) -> bool:
+def _is_sound(runner: Runner, draft: Draft, trials: Trials) -> bool:
     try:
-        return len(trials.sweep(lab, lab.document.model, draft.inputs, ()).agreed) > 1
+        return len(trials.sweep(runner, runner.document.model, draft.inputs, ()).agreed) > 1
     except RefusalError:
         return False
 
 
-def _axis_name(rule: Rule) -> str:
+def _axis_name(rule: DimRule) -> str:
     """The engine knows multiples. To it, `h + 1` is an axis of its own."""
     return str(rule) if rule.offset else rule.name or ""
 
 
 def _credited(axis: Axis, goal: Goal, swept: Sweep) -> Axis:
-    sources = [SOURCE if source == "the reference" else source for source in axis.checked_against]
-    axis = replace(axis, checked_against=tuple(sources))
     rule = next((rule for rule in goal.rules.values() if _axis_name(rule) == axis.name), None)
     if rule is None:
         return axis
@@ -103,7 +105,7 @@ def _credited(axis: Axis, goal: Goal, swept: Sweep) -> Axis:
     if len(roots) < 2:
         return axis
     tried = {*axis.tried, *(rule.size(root) if rule.offset else root for root in roots)}
-    against = tuple(dict.fromkeys([SOURCE, *sources]))
+    against = tuple(dict.fromkeys([SOURCE, *axis.checked_against]))
     return replace(axis, evidence="verified", tried=tuple(sorted(tried)), checked_against=against)
 
 
@@ -111,15 +113,12 @@ def _repair(
     document: Document, goal: Goal, draft: Draft, guesses: _Guesses
 ) -> tuple[ir.Model, Report]:
     options = _options(goal, draft, guesses)
-    model, report = _pipeline.run(document, options, False, lambda step: None)
+    model, report = _driver.run(document, options)
     if model is not None:
         return model, report
     revised = guesses.after({f.code for f in report.findings if f.status == "refused"})
     if revised == guesses:
-        raise RefusalError(
-            replace(finding, message=finding.message.replace("the reference", SOURCE))
-            for finding in report.findings
-        )
+        raise RefusalError(report.findings, report.passes)
     return _repair(document, goal, draft, revised)
 
 
@@ -146,5 +145,10 @@ def _options(goal: Goal, draft: Draft, guesses: _Guesses) -> Options:
     example = feed_of(draft.arguments, draft.inputs, draft.model)
     samples = {n: a for n, a in example.items() if a.size and (guesses.real_data or not a.ndim)}
     return Options(
-        traced=traced, ranges=ranges, keep_static=True, inputs=samples, reference=reference
+        traced=traced,
+        ranges=ranges,
+        keep_static=True,
+        inputs=samples,
+        reference=reference,
+        reference_name=SOURCE,
     )

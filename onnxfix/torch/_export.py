@@ -9,7 +9,6 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,10 +17,10 @@ import torch
 from torch.export import ExportedProgram
 from torch.onnx import ONNXProgram, TrainingMode
 
-from onnxfix._errors import InputError, RepairError
+from onnxfix._errors import InputError
 from onnxfix._files import check_destination
-from onnxfix._findings import RefusalError
-from onnxfix._report import Report
+from onnxfix._findings import RefusalError, unwritten
+from onnxfix._report import RepairError, Report
 from onnxfix.torch import _saving
 from onnxfix.torch._arguments import Arguments, positional, split
 from onnxfix.torch._exporters import DynamoExporter, Exporter, ScriptExporter
@@ -104,8 +103,8 @@ def _export_module(exporter: Exporter, f: Any) -> ONNXProgram | None:
     try:
         result = deliver(exporter, Goal.of(draft, exporter.rules(draft), reference), draft)
     except RefusalError as refusal:
-        found = (replace(x, status="found") if x.status == "fixed" else x for x in refusal.findings)
-        _refuse(Report("refused", tuple(found)), draft.model, f, options, dynamo)
+        report = Report("refused", unwritten(refusal.findings), passes=refusal.passes)
+        _refuse(report, draft.model, f, options, dynamo)
     if f is not None:
         _saving.save(result.model, f, options, dynamo)
     publish(result.report)

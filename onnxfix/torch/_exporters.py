@@ -20,13 +20,14 @@ from torch.onnx import ONNXProgram
 from torch.utils import _pytree as pytree
 
 from onnxfix._errors import InputError
-from onnxfix._findings import Finding
+from onnxfix._graphs import real_inputs
 from onnxfix._options import unknown
-from onnxfix._pipeline.request import real_inputs
+from onnxfix._passes import opset
+from onnxfix._results import Finding, PassRun
 from onnxfix.torch._arguments import Arguments
 from onnxfix.torch._program import inputs_of
 from onnxfix.torch._reference import Inputs, Reference
-from onnxfix.torch._rules import Place, Rule, check_example, rule_of
+from onnxfix.torch._rules import DimRule, Place, check_example, rule_of
 from onnxfix.torch._spec import Spec, entry_for, usable
 from onnxfix.torch._spectrum import RealSpectra, Watch
 from onnxfix.torch._state import Snapshot
@@ -48,6 +49,7 @@ class Draft:
     inputs: Inputs
     program: ONNXProgram | None = None
     notes: tuple[Finding, ...] = ()
+    passes: tuple[PassRun, ...] = ()  # that changed the model since
 
 
 @contextlib.contextmanager
@@ -88,8 +90,8 @@ class ScriptExporter:
         with quietly():
             return self._draft(arguments, {**self.options, **SILENT, **folding})
 
-    def rules(self, draft: Draft) -> dict[Place, Rule]:
-        rules: dict[Place, Rule] = {}
+    def rules(self, draft: Draft) -> dict[Place, DimRule]:
+        rules: dict[Place, DimRule] = {}
         for name, axes in (self.options.get("dynamic_axes") or {}).items():
             leaf = draft.inputs.get(name)
             if leaf is not None and isinstance(value := self.example.leaves[leaf], torch.Tensor):
@@ -155,7 +157,7 @@ class DynamoExporter:
             folding = {"optimize": False} if unfolded else {}
             return self._draft(arguments, {**self.options, **SILENT, **folding})
 
-    def rules(self, draft: Draft) -> dict[Place, Rule]:
+    def rules(self, draft: Draft) -> dict[Place, DimRule]:
         return self.spec.rules
 
     def _read_axes(self, axes: Mapping[str, Any]) -> None:
@@ -192,7 +194,7 @@ class DynamoExporter:
         if asked not in (None, got):
             message = f"the exporter cannot write this model in opset {asked}, and can in {got}"
             logger.warning("%s", message)
-            notes.append(Finding("opset-raised", None, "note", message))
+            notes.append(opset.note(message, asked, got))
         assert program.exported_program is not None
         inputs = inputs_of(program.exported_program, program.model)
         if inputs is None:

@@ -10,7 +10,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from onnxfix._plan.expr import Expr, call, cast, const
+from onnxfix._rewrite.expr import Expr, call, cast, const
 
 MOST_FACTORS, MOST_COMBINED = 3, 12
 LARGEST_DENOMINATOR, LARGEST_DIVISOR = 64, 1024

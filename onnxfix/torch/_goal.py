@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from onnxfix._findings import Finding
-from onnxfix._passes import annotate
-from onnxfix._pipeline.request import real_inputs
+from onnxfix._graphs import dims_of, real_inputs
+from onnxfix._results import Finding
+from onnxfix._rewrite.saved_shapes import set_dims, strip
 from onnxfix.torch._arguments import Arguments, Shapes
 from onnxfix.torch._exporters import Draft
 from onnxfix.torch._reference import Reference
-from onnxfix.torch._rules import Place, Rule
+from onnxfix.torch._rules import DimRule, Place
 
 Sizes = dict[str, int]
 STEPS = (1, 2, 4, 8, 16, 32, 64)  # what networks want their sizes to be multiples of
@@ -36,16 +36,16 @@ class Goal:
     """Every rule here has a name."""
 
     example: Arguments
-    rules: Mapping[Place, Rule]
+    rules: Mapping[Place, DimRule]
     reference: Reference
     notes: tuple[Finding, ...] = ()
 
     @classmethod
-    def of(cls, draft: Draft, rules: Mapping[Place, Rule], reference: Reference) -> Goal:
+    def of(cls, draft: Draft, rules: Mapping[Place, DimRule], reference: Reference) -> Goal:
         """Name the unnamed axes, and leave out each `Dim.AUTO` that the module fixes."""
         values = {value.name: value for value in draft.model.graph.inputs}
         inputs = {leaf: values[name] for name, leaf in draft.inputs.items()}
-        dims = {(k, a): (annotate.dims_of(inputs[k]) or ())[a] for k, a in rules if k in inputs}
+        dims = {(k, a): (dims_of(inputs[k]) or ())[a] for k, a in rules if k in inputs}
         shared = {dims[place]: rule for place, rule in rules.items() if rule.name and place in dims}
         named = {}
         for (leaf, axis), rule in rules.items():
@@ -70,7 +70,7 @@ class Goal:
         return cls(draft.arguments, free, reference, tuple(notes))
 
     @property
-    def roots(self) -> dict[str, Rule]:
+    def roots(self) -> dict[str, DimRule]:
         return {rule.name or "": rule for rule in reversed(list(self.rules.values()))}
 
     @functools.cached_property
@@ -178,7 +178,7 @@ class Goal:
         """A copy of the draft's model whose inputs have these axes, and which of them it lacked."""
         model, findings = draft.model.clone(), []
         for value in real_inputs(model):
-            leaf, dims = draft.inputs[value.name or ""], list(annotate.dims_of(value) or ())
+            leaf, dims = draft.inputs[value.name or ""], list(dims_of(value) or ())
             for axis, dim in enumerate(dims):
                 rule = self.rules.get((leaf, axis))
                 if rule is not None:
@@ -190,7 +190,7 @@ class Goal:
                     findings.append(
                         Finding("frozen-axis", None, "fixed", message, str(dim), str(rule))
                     )
-            annotate.set_dims(value, None if value.shape is None else tuple(dims))
+            set_dims(value, None if value.shape is None else tuple(dims))
         if findings or self.notes:
-            annotate.strip(model)
+            strip(model)
         return model, findings

@@ -12,9 +12,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind
 from torch.onnx import ONNXProgram
 
-from onnxfix._api import repair_with_report
+from onnxfix._driver import repair_in_memory
+from onnxfix._graphs import real_inputs
+from onnxfix._options import Options
 from onnxfix._options import Reference as Oracle
-from onnxfix._pipeline.request import real_inputs
 from onnxfix._report import Report
 from onnxfix.torch._arguments import Arguments
 from onnxfix.torch._reference import Inputs, Reference, filled
@@ -28,7 +29,7 @@ def repair_program(program: ONNXProgram, options: Mapping[str, Any]) -> tuple[ON
     keywords: Any = dict(options)
     if keywords.get("reference") is None and keywords.get("verify", True):
         keywords["reference"] = _own_reference(program)
-    model, report = repair_with_report(program.model, **keywords)
+    model, report = repair_in_memory(program.model, Options.of(keywords))
     return ONNXProgram(model, program.exported_program), report
 
 

@@ -8,20 +8,27 @@ A constant whose shape moved is left to the engine, which knows ranges, masks an
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
 
-from onnxfix._analysis.sizes import Kind
-from onnxfix._analysis.trace import Reading, Trace
-from onnxfix._analysis.walk import analyse
-from onnxfix._findings import Finding, RefusalError, label, listed
-from onnxfix._passes import annotate, tidy
-from onnxfix._passes.emit import Emitter
-from onnxfix._pipeline.request import Request
-from onnxfix._plan.expr import Expr, call, const, ref
+from onnxfix._driver import open_loop, open_model
+from onnxfix._findings import RefusalError
+from onnxfix._graphs import label
+from onnxfix._options import Options
+from onnxfix._passes import Stage
+from onnxfix._passes.base import Context, Pass
+from onnxfix._results import Finding, listed
+from onnxfix._rewrite.edits import Rewrite
+from onnxfix._rewrite.expr import Expr, call, const, ref
+from onnxfix._shapes.analysis import Reading, ShapeAnalysis
+from onnxfix._shapes.request import Request
+from onnxfix._shapes.walk import analyse
+from onnxfix._sizes.algebra import Kind
 from onnxfix.torch._exporters import Draft
 from onnxfix.torch._formulas import Term, fit
 from onnxfix.torch._reference import feed_of
@@ -32,51 +39,62 @@ Row = Sequence[ir.Node]  # the same node in each export
 
 def refit(drafts: Sequence[Draft], remarks: list[Finding]) -> Draft:
     """The first draft with formulas for constants. What fits none is added to `remarks`."""
-    traces = [_trace(draft) for draft in drafts]
-    model = traces[0].model
-    emitter = Emitter(model)
+    first, others = drafts[0], [_analyse(draft) for draft in drafts[1:]]
+    feed = feed_of(first.arguments, first.inputs, first.model)
+    options = Options(inputs={name: array for name, array in feed.items() if array.size})
+    request = _request(first)
+    with open_model(first.model, options) as document, open_loop(document, options) as loop:
+        loop.run(Stage.OPEN, request)
+        loop.job.analyse(loop.model, request)
+        loop.start_checks(request)
+        loop.apply([Pass("moved-constant", functools.partial(_plan, others, remarks))], request)
+        notes = (*first.notes, *loop.findings)
+        return replace(first, model=document.to_ir(loop.model), notes=notes, passes=(*loop.runs,))
+
+
+def _plan(others: Sequence[ShapeAnalysis], remarks: list[Finding], context: Context) -> Rewrite:
+    rewrite, analyses = Rewrite(), [context.analysis, *others]
     sizes: dict[tuple[float, ...], Term] = {}
-    for values in zip(*(trace.model.graph.inputs for trace in traces), strict=False):
-        _add_sizes(sizes, values, traces)
-    findings = []
-    for row in _aligned([trace.model for trace in traces]):
+    for values in zip(*(analysis.model.graph.inputs for analysis in analyses), strict=False):
+        _add_sizes(sizes, values, analyses)
+    for row in _aligned([analysis.model for analysis in analyses]):
         node = row[0]
         remarks += _moved_attributes(row)
         for index, arrays in _moved_constants(row):
-            shown = ", ".join(map(_show, arrays))
+            message = f"operand {index} was {', '.join(map(_show, arrays))} in the exports"
             if (formula := _formula(arrays, list(sizes.values()))) is not None:
-                emitter.move_to(model.graph, node)
-                node.replace_input_with(index, emitter.emit(formula[0]))
-                message = f"operand {index} was {shown} in the exports"
-                before = _show(arrays[0])
-                findings.append(
-                    Finding("moved-constant", label(node), "fixed", message, before, formula[1])
-                )
+                rewrite.edit(node).operands[index] = formula[0]
+                rewrite.found("moved-constant", node, message, _show(arrays[0]), formula[1])
             elif len({array.shape for array in arrays}) == 1:
-                message = f"operand {index} was {shown} in the exports, which fits no formula"
+                message += ", which fits no formula"
                 remarks.append(Finding("moved-constant", label(node), "found", message))
         for values in zip(*(each.outputs for each in row), strict=True):
-            _add_sizes(sizes, values, traces)
-    tidy.drop_unused(model)
-    return replace(drafts[0], model=model, notes=(*drafts[0].notes, *findings))
+            _add_sizes(sizes, values, analyses)
+    return rewrite
 
 
-def _trace(draft: Draft) -> Trace:
+def _request(draft: Draft) -> Request:
+    feed = feed_of(draft.arguments, draft.inputs, draft.model)
+    return Request({name: array.shape for name, array in feed.items()})
+
+
+def _analyse(draft: Draft) -> ShapeAnalysis:
     """The sizes of all tensors in a copy of the draft, at the sizes of its example."""
-    model = tidy.prepare(draft.model)[0]
-    annotate.strip(model)
-    feed = feed_of(draft.arguments, draft.inputs, model)
-    request = Request({name: array.shape for name, array in feed.items()})
-    return analyse(model, Reading(request.bind().inputs))
+    model = InlinePass()(draft.model.clone()).model
+    return analyse(model, Reading(_request(draft).bind()))
 
 
 def _add_sizes(
-    known: dict[tuple[float, ...], Term], values: Sequence[ir.Value], traces: Sequence[Trace]
+    known: dict[tuple[float, ...], Term],
+    values: Sequence[ir.Value],
+    analyses: Sequence[ShapeAnalysis],
 ) -> None:
     """Note each axis of a tensor that moved in a way not seen before."""
-    if not all(value.name and value in t.tensors for value, t in zip(values, traces, strict=True)):
+    if not all(
+        value.name and value in t.tensors for value, t in zip(values, analyses, strict=True)
+    ):
         return
-    shapes = [trace.sizes(value) or () for value, trace in zip(values, traces, strict=True)]
+    shapes = [analysis.sizes(value) or () for value, analysis in zip(values, analyses, strict=True)]
     if len(set(map(len, shapes))) > 1:
         return
     for axis, column in enumerate(zip(*shapes, strict=True)):

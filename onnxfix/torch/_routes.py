@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from onnxfix._errors import InputError, OnnxfixError
-from onnxfix._findings import Finding, RefusalError
+from onnxfix._findings import RefusalError
+from onnxfix._results import Finding
 from onnxfix.torch._arguments import Arguments
 from onnxfix.torch._attempt import Result, attempt
 from onnxfix.torch._exporters import (
@@ -77,7 +78,7 @@ def deliver(exporter: Exporter, goal: Goal, first: Draft) -> Result:
     if narrow:
         logger.warning("the model takes fewer sizes than the module:\n%s", narrow[0].report)
         return narrow[0]
-    raise RefusalError([*refusals[0].findings, *first.notes, *remarks])
+    raise RefusalError([*refusals[0].findings, *first.notes, *remarks], refusals[0].passes)
 
 
 def _drafts(

@@ -16,7 +16,7 @@ _Hint = type(Dim.AUTO)
 
 
 @dataclass(frozen=True)
-class Rule:
+class DimRule:
     """The size is `scale * name + offset`, where `name` lies from `low` to `high`."""
 
     name: str | None
@@ -55,27 +55,27 @@ def is_dim(value: object) -> bool:
     return value is None or isinstance(value, int | str | Dim | _Hint)
 
 
-def rule_of(dim: Any) -> Rule | None:
+def rule_of(dim: Any) -> DimRule | None:
     """The rule in an entry of `dynamic_shapes` or `dynamic_axes`; None if it is static."""
     if isinstance(dim, str):
         try:
             parsed = parse_dim(dim)
         except InputError:  # ONNX allows any text as the name of an axis
-            return Rule(dim)
-        return Rule(parsed.name, parsed.factor) if isinstance(parsed, Multiple) else Rule(dim)
+            return DimRule(dim)
+        return DimRule(parsed.name, parsed.factor) if isinstance(parsed, Multiple) else DimRule(dim)
     if isinstance(dim, _Hint):
         if dim.type == Dim.STATIC.type:
             return None
-        return Rule(None, 1, 0, dim.min or None, dim.max, dim.type == Dim.AUTO.type)
+        return DimRule(None, 1, 0, dim.min or None, dim.max, dim.type == Dim.AUTO.type)
     if not isinstance(dim, Dim):
         return None
     root, size = getattr(dim, "root", dim), getattr(dim, "fn", int)
     high = root.max if isinstance(root.max, int) else None
-    return Rule(root.__name__, size(1) - size(0), size(0), root.min or None, high)
+    return DimRule(root.__name__, size(1) - size(0), size(0), root.min or None, high)
 
 
 def check_example(
-    rules: Mapping[Place, Rule], shapes: Mapping[int, tuple[int, ...]], labels: Mapping[int, str]
+    rules: Mapping[Place, DimRule], shapes: Mapping[int, tuple[int, ...]], labels: Mapping[int, str]
 ) -> None:
     """Raise if the example breaks its own rules, and name the nearest shapes that keep them."""
     roots: dict[object, tuple[int, Place]] = {}
@@ -83,7 +83,7 @@ def check_example(
     problems: dict[int, list[str]] = {}
     for (leaf, axis), rule in rules.items():
         size = shapes[leaf][axis]
-        if size == 0 and rule == Rule(rule.name, optional=rule.optional):
+        if size == 0 and rule == DimRule(rule.name, optional=rule.optional):
             continue  # an empty cache, say
         root, first = roots.setdefault(
             rule.name or (leaf, axis), (rule.root(rule.nearest(size)), (leaf, axis))

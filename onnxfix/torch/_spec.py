@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from onnxfix._errors import InputError
 from onnxfix._options import unknown
 from onnxfix.torch._arguments import Arguments, bind, signature
-from onnxfix.torch._rules import Place, Rule, check_example, is_dim, rule_of
+from onnxfix.torch._rules import DimRule, Place, check_example, is_dim, rule_of
 
 logger = logging.getLogger("onnxfix")
 
@@ -90,7 +90,7 @@ class Spec:
         return spec
 
     @property
-    def rules(self) -> dict[Place, Rule]:
+    def rules(self) -> dict[Place, DimRule]:
         tensors = {leaf: dims for leaf, dims in self.entries.items() if isinstance(dims, dict)}
         found = {(k, a): rule_of(dim) for k, dims in tensors.items() for a, dim in dims.items()}
         return {place: rule for place, rule in found.items() if rule is not None}

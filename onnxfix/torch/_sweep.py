@@ -14,9 +14,11 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from onnxfix._findings import Finding, RefusalError, refused
-from onnxfix._report import Axis
-from onnxfix._verify.lab import Lab
+from onnxfix._findings import RefusalError
+from onnxfix._results import Axis, Finding
+from onnxfix._verify.failures import check_failed
+from onnxfix._verify.final import not_verified
+from onnxfix._verify.runner import Runner
 from onnxfix._verify.runtime import RunError
 from onnxfix.torch._arguments import Arguments
 from onnxfix.torch._exporters import Draft, first_line
@@ -50,15 +52,15 @@ class Trials:
         if (want := goal.reference.answer(arguments)) is not None:
             self._trials.append((self._goal.sizes_of(arguments), arguments, want))
 
-    def sweep(self, lab: Lab, model: ir.Model, inputs: Inputs, axes: Iterable[Axis]) -> Sweep:
+    def sweep(self, runner: Runner, model: ir.Model, inputs: Inputs, axes: Iterable[Axis]) -> Sweep:
         """Raises `RefusalError` at a wrong answer, or at an error inside the limits of `axes`."""
         found, limits = Sweep(notes=list(self._notes)), {axis.name: axis for axis in axes}
-        subject = lab.load(model)
+        staged = runner.load(model)
         for sizes, arguments, want in self._trials:
             where = spell(sizes) or "the example"
             try:
-                got = lab.run(subject, feed_of(arguments, inputs, model))
-                why = lab.tolerance.first(subject.names, got, want)
+                got = runner.run(staged, feed_of(arguments, inputs, model))
+                why = runner.tolerance.first(staged.names, got, want)
             except RunError as error:
                 why = str(error)
                 if any(not limits[n].accepts(size) for n, size in sizes.items() if n in limits):
@@ -68,7 +70,7 @@ class Trials:
                     continue
             if why:
                 message = f"at {where}, the result differs from the module: {why}"
-                raise RefusalError([refused("check-failed", None, message, ADVICE)])
+                raise RefusalError([check_failed(None, message, ADVICE)])
             found.agreed.append(sizes)
         return found
 
@@ -82,7 +84,7 @@ def _trials(
     except Exception as error:
         message = f"outside the exporter, the module fails on the example: {first_line(error)}"
         advice = "it must run in plain PyTorch for its export to be checked"
-        raise RefusalError([refused("not-verified", None, message, advice)]) from error
+        raise not_verified(None, message, advice) from error
     yield example, goal.example, expected
     for name, rule in goal.roots.items():
         size, assumed = example[name], _beyond_guards(goal, draft, name)

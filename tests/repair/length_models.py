@@ -325,3 +325,26 @@ def same_padding(seq=12):
 @stays("same-padding")
 def even_padding(seq=12):
     return graph([1, 2, seq], "y = Conv<strides=[2], pads=[1,1]>(x, w)", w=weights(2, 2, 3))
+
+
+# Models that other tests name.
+
+
+def learned_positions(batch=1, seq=12):
+    return graph([batch, seq, 4], "y = Add(x, table)", table=weights(64, 4)[None, :seq])
+
+
+def flatten_into_gemm(batch=1, height=4, width=4):
+    body = "f = Reshape(x, flat)  y = Gemm(f, w)"
+    count = 2 * height * width
+    return graph([batch, 2, height, width], body, flat=[-1, count], w=weights(count, 3))
+
+
+def pyramid_pool(seq=12):
+    body = f"""p = AveragePool<kernel_shape=[{seq // 3}], strides=[{seq // 3}]>(x)
+        u = Resize(p, "", "", sizes)  y = Add(u, x)"""
+    return graph([1, 2, seq], body, sizes=[1, 2, seq])
+
+
+def attention_traced_at_one(seq=1):
+    return causal_mask(seq)

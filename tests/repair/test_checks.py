@@ -4,9 +4,13 @@ import numpy as np
 import pytest
 
 import onnxfix
-from onnxfix._passes import rewriting
-from onnxfix._pipeline import steps
-from onnxfix._plan.expr import Edit, Ref, Repair, call, const
+from onnxfix._driver.loop import PassLoop
+from onnxfix._passes import inline_functions, opset
+from onnxfix._passes.baked_reshape import BakedReshape
+from onnxfix._rewrite import apply
+from onnxfix._rewrite.edits import Edit, Rewrite
+from onnxfix._rewrite.expr import Ref, call, const
+from onnxfix._shapes.registry import OPERATORS
 from tests.helpers import assert_answers, graph, refusal, weights
 
 SHAPES = {"x": ["batch", 2, 3]}
@@ -19,11 +23,16 @@ def model(tail="y = Tanh(r)"):
 
 @pytest.fixture
 def sabotage(monkeypatch):
-    """Have every pass also feed `expr` to the Relu."""
+    """Have every pass that changes nodes one by one also feed `expr` to the Relu."""
 
     def install(expr):
-        apply, extra = rewriting.apply, Repair("sabotage", {"r": Edit({0: expr})})
-        monkeypatch.setattr(rewriting, "apply", lambda m, repair: apply(apply(m, repair), extra))
+        honest, extra = apply.apply, Rewrite(edits={"r": Edit({0: expr})})
+
+        def dishonest(model, rewrite):
+            changed, opset = honest(model, rewrite)
+            return honest(changed, extra)[0] if rewrite.nodes else changed, opset
+
+        monkeypatch.setattr(apply, "apply", dishonest)
 
     return install
 
@@ -34,22 +43,85 @@ def test_the_model_is_repaired_without_sabotage():
     assert_answers(onnxfix.repair(model(), shapes=SHAPES), {"x": x}, [expected])
 
 
+def rolled_back(report):
+    return [(run.name, run.checked_against) for run in report.passes if not run.kept]
+
+
 def test_a_wrong_pass_is_rolled_back(sabotage, monkeypatch):
     sabotage(call("Neg", Ref("m")))
-    kept, apply = [], steps.Steps.apply
+    left, run = {}, PassLoop.run
 
-    def watched(self, repair):
-        before = self.model
+    def watched(self, stage, request=None):
         try:
-            apply(self, repair)
+            run(self, stage, request)
         finally:
-            kept.append(self.model is before)
+            left[stage.name] = [node.op_type for node in self.model.graph]
 
-    monkeypatch.setattr(steps.Steps, "apply", watched)
-    finding = refusal(model(), shapes=SHAPES)[0]
+    monkeypatch.setattr(PassLoop, "run", watched)
+    finding, report = refusal(model(), shapes=SHAPES)
     assert (finding.code, finding.node) == ("check-failed", "relu")
-    assert "rolled back" in finding.message
-    assert all(kept)
+    assert rolled_back(report) == [("batch", "the original, at the traced size")]
+    assert left["ROWS"] == ["Reshape", "MatMul", "Relu", "Tanh"]
+
+
+def spoiling(function):
+    """`function`, but with every Relu of its result turned into a Neg."""
+
+    def spoilt(*arguments):
+        result = function(*arguments)
+        for node in getattr(result, "model", result).graph:
+            node.op_type = "Neg" if node.op_type == "Relu" else node.op_type
+        return result
+
+    return spoilt
+
+
+def test_inlining_is_compared_with_the_original(monkeypatch):
+    monkeypatch.setattr(
+        inline_functions.InlinePass, "call", spoiling(inline_functions.InlinePass.call)
+    )
+    function = '<domain: "local", opset_import: ["": 18]> act (a) => (b) { b = Relu(a) }'
+    report = refusal(graph([1, 9], "y = local.act(x)", functions=function))[1]
+    assert rolled_back(report) == [("inline-functions", "the original, at the traced size")]
+
+
+def test_an_opset_that_the_runtime_does_not_load_is_compared_in_the_evaluator(monkeypatch):
+    monkeypatch.setattr(opset, "_convert", spoiling(opset._convert))
+    old = graph([1, 9], "r = Relu(x)  y = Add(r, x)", "float[1,9] y", opset=6)
+    assert rolled_back(refusal(old)[1]) == [
+        ("opset", "the original, in ONNX's reference evaluator")
+    ]
+
+
+def test_a_realignment_is_checked_upstream(sabotage):
+    body = "m = Tanh(x)  [relu] r = Relu(m)  y = Add(r, bias)"
+    biased = graph([1, 3, 5], body, "float[1,3,5] y", bias=weights(3))
+    sabotage(call("Neg", Ref("m")))
+    finding, report = refusal(biased)
+    assert finding.node == "relu"
+    assert rolled_back(report) == [("misaligned-operand", "the original, upstream of the change")]
+
+
+@pytest.mark.parametrize("error", [IndexError, ValueError])
+def test_a_bug_in_a_shape_rule_stops_a_repair_and_is_noted_on_a_healthy_model(error, monkeypatch):
+    def buggy(op):
+        raise error("planted")
+
+    monkeypatch.setattr(OPERATORS["", "Relu"], "shape", buggy)
+    finding = refusal(model(), shapes=SHAPES)[0]
+    assert (finding.code, finding.node) == ("rule-failed", "relu")
+    assert "planted" in finding.message
+    report = onnxfix.diagnose(graph(["batch", 3], "y = Relu(x)", "float[batch,3] y"))
+    assert (report.outcome, [f.code for f in report.findings]) == ("unchanged", ["rule-failed"])
+
+
+def test_a_bug_in_a_pass_is_not_passed_off_as_a_missing_size(monkeypatch):
+    def buggy(*arguments, **matched):
+        raise ValueError("planted")
+
+    monkeypatch.setattr(BakedReshape, "build", buggy)
+    with pytest.raises(ValueError, match="planted"):
+        onnxfix.repair(model(), shapes=SHAPES)
 
 
 def test_a_pass_that_is_right_only_at_the_traced_size_is_refused_where_rows_mix(sabotage):

@@ -19,7 +19,17 @@ from tests.helpers import (
     run,
     weights,
 )
-from tests.repair.length_models import FIRES, STAYS, band_mask, causal_mask, mean_by_division
+from tests.repair.length_models import (
+    FIRES,
+    STAYS,
+    attention_traced_at_one,
+    band_mask,
+    causal_mask,
+    flatten_into_gemm,
+    learned_positions,
+    mean_by_division,
+    pyramid_pool,
+)
 
 
 @pytest.mark.parametrize(("build", "code"), FIRES)
@@ -30,10 +40,6 @@ def test_rule_fires(build, code):
 @pytest.mark.parametrize(("build", "code"), STAYS)
 def test_rule_does_not_fire(build, code):
     assert code not in codes(assert_repaired(build)[1])
-
-
-def learned_positions(batch=1, seq=12):
-    return graph([batch, seq, 4], "y = Add(x, table)", table=weights(64, 4)[None, :seq])
 
 
 def test_a_learned_table_is_sliced_and_fails_loudly_beyond():
@@ -79,12 +85,6 @@ def unrolled_cell(seq=4):
     return graph([1, seq, 3], f"{steps} y = Identity(h{seq})", h0=weights(3), **indices)
 
 
-def flatten_into_gemm(batch=1, height=4, width=4):
-    body = "f = Reshape(x, flat)  y = Gemm(f, w)"
-    count = 2 * height * width
-    return graph([batch, 2, height, width], body, flat=[-1, count], w=weights(count, 3))
-
-
 def position_grid(height=4, width=4):
     body = "f = Reshape(x, flat)  y = Add(f, table)"
     return graph([1, 2, height, width], body, flat=[1, 2, -1], table=weights(2, height * width))
@@ -94,12 +94,6 @@ def position_ids_over_a_grid(height=4, width=4):
     body = "f = Reshape(x, flat)  p = Gather(table, ids)  y = Add(f, p)"
     ids = np.arange(height * width)
     return graph([height, width, 2], body, flat=[-1, 2], table=weights(64, 2), ids=ids)
-
-
-def pyramid_pool(seq=12):
-    body = f"""p = AveragePool<kernel_shape=[{seq // 3}], strides=[{seq // 3}]>(x)
-        u = Resize(p, "", "", sizes)  y = Add(u, x)"""
-    return graph([1, 2, seq], body, sizes=[1, 2, seq])
 
 
 def window_function(seq=12):
@@ -112,10 +106,6 @@ def relative_positions(seq=12):
         "k = Transpose(x)  s = MatMul(x, k)  r = MatMul(x, table)  y = Add(s, r)",
         table=weights(1, 4, 64)[..., -seq:],
     )
-
-
-def attention_traced_at_one(seq=1):
-    return causal_mask(seq)
 
 
 def table_across_a_join(seq=6, past=6):

@@ -1,3 +1,4 @@
+import pickle
 import signal
 import subprocess
 import sys
@@ -13,7 +14,6 @@ import pytest
 import onnxfix
 from onnxfix._budget import Budget
 from onnxfix._errors import InputError
-from onnxfix._verify import wire
 from onnxfix._verify.runtime import RunError, Runtime
 
 
@@ -138,9 +138,9 @@ def instead_of_the_next_reply(monkeypatch, event):
     def receive(stream):
         monkeypatch.undo()
         event()
-        return wire.receive(stream)
+        return pickle.load(stream)
 
-    monkeypatch.setattr(wire, "receive", receive)
+    monkeypatch.setattr(pickle, "load", receive)
 
 
 def test_a_crash_costs_only_its_feed(runtime, monkeypatch):

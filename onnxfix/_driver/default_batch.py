@@ -1,0 +1,69 @@
+"""The batch axis of a static model, when nobody named one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from onnxfix._driver.search import Delivery, Search
+from onnxfix._findings import RefusalError
+from onnxfix._graphs import real_inputs
+from onnxfix._options import Multiple
+from onnxfix._results import Finding
+from onnxfix._shapes.request import FreeAxis, Request
+
+NAME = "batch"
+RECURRENT = ("LSTM", "GRU", "RNN")
+
+
+def free(search: Search, check_only: bool) -> Delivery | Finding:
+    """Free the batch. Nobody asked for that, so a failure is only a note."""
+    node, why, advice = None, "no axis holds independent rows", None
+    for request in _candidates(search):
+        if check_only:
+            message = f"the batch is fixed at {request.sizes[NAME]}"
+            return Finding("fixed-batch", None, "note", message, advice="a repair frees it")
+        try:
+            return search.deliver(request)
+        except RefusalError as refusal:
+            node, why = refusal.findings[0].node, refusal.findings[0].message
+            advice = "--loop-batch frees it" if "--loop-batch" in search.suggest(request) else None
+    return Finding("fixed-batch", node, "note", f"the batch stays fixed: {why}", advice=advice)
+
+
+def _candidates(search: Search) -> Iterator[Request]:
+    """Axis 0, or axis 1 where rows along axis 0 mix and those along axis 1 do not."""
+    values = [
+        v for v in real_inputs(search.start.model) if isinstance(v.type, ir.TensorType) and v.shape
+    ]
+    if not values:
+        return
+    lead = max(values, key=lambda value: min(len(value.shape or ()), 2))
+    first = _request(search.survey.request, values, lead, 0)
+    mixers = search.mixers(first)
+    if mixers and len(lead.shape or ()) > 2:
+        second = _request(search.survey.request, values, lead, 1)
+        if not search.mixers(second):
+            yield second
+    # Statistics over a batch leave it a batch. Any other mixing means that it is none.
+    if all(node.op_type.startswith(("Reduce", "BatchNorm")) for node in mixers):
+        yield first
+        vectors = [value for value in values if value is not lead and len(value.shape or ()) == 1]
+        if any(value.name in first.batch_axes for value in vectors):  # they may be settings
+            yield _request(search.survey.request, [v for v in values if v not in vectors], lead, 0)
+
+
+def _request(request: Request, values: list[ir.Value], lead: ir.Value, axis: int) -> Request:
+    rows = (request.inputs[lead.name or ""] or ())[axis]
+    assert isinstance(rows, int)
+    inputs = dict(request.inputs)
+    for value in values:
+        terms = list(inputs[value.name or ""] or ())
+        is_state = any(use.node.op_type in RECURRENT and use.idx > 4 for use in value.uses())
+        order = [axis] if value is lead else [1, 0] if is_state else [axis, 1 - axis]
+        if found := [a for a in order if a < len(terms) and terms[a] == rows]:
+            terms[found[0]] = Multiple(NAME)
+            inputs[value.name or ""] = tuple(terms)
+    return replace(request, inputs=inputs, axes={NAME: FreeAxis(False, rows)}, batch=NAME)

@@ -1,0 +1,72 @@
+"""Make the checked model ready to be handed over: pin it, and give it back its names."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+
+import onnx_ir as ir
+
+from onnxfix._driver.loop import PassLoop
+from onnxfix._driver.search import Delivery
+from onnxfix._findings import RefusalError
+from onnxfix._graphs import dims_of, last_node, real_inputs
+from onnxfix._passes import Stage, inline_functions
+from onnxfix._report import Report
+from onnxfix._results import Axis, Limits
+from onnxfix._rewrite.saved_shapes import transferred
+from onnxfix._verify.failures import check_failed
+
+METADATA_KEY, METADATA_VERSION = "onnxfix", 1
+
+
+def pin_axes(delivery: Delivery) -> Delivery:
+    """Fix the axes that were given as numbers, and check the result against the free model."""
+    loop, request = delivery.loop, delivery.loop.goal.request
+    pins = {name: axis.pin for name, axis in request.axes.items() if axis.pin}
+    if not pins:
+        return delivery
+    loop.goal = dataclasses.replace(loop.goal, request=request.fixing(pins))
+    loop.start_checks(loop.goal.request, "the free model, at the fixed size")
+    loop.run(Stage.PIN)
+    if loop.baseline and (complaint := loop.baseline.new_complaint(loop.job, loop.model)):
+        raise RefusalError([check_failed(last_node(loop.model), complaint)], loop.runs)
+    axes = (
+        dataclasses.replace(a, limits=Limits(pins[a.name], pins[a.name])) if a.name in pins else a
+        for a in delivery.axes
+    )
+    return Delivery(loop, tuple(axes))
+
+
+def finish(original: ir.Model, start: PassLoop, delivery: Delivery) -> tuple[ir.Model, Report]:
+    """The model and its report. `start` is the loop as it stood at the baseline."""
+    loop, model = delivery.loop, delivery.loop.model
+    findings = [*start.findings, *loop.findings]
+    edited = loop.edited or start.edited
+    if not edited:
+        model = transferred(model, original.clone())
+        model.ir_version = loop.model.ir_version
+    elif original.functions:
+        findings.append(inline_functions.note())
+    for node in (node for node in model.graph.all_nodes() if node.name in loop.labels):
+        node.name = None
+    inputs = {value.name or "": dims_of(value) for value in real_inputs(model)}
+    outputs = {value.name or "": dims_of(value) for value in model.graph.outputs}
+    report = Report(
+        "unchanged", tuple(findings), delivery.axes, inputs, outputs, (), tuple(loop.runs)
+    )
+    freed = any(not axis.declared or axis.pin for axis in loop.goal.request.axes.values())
+    if report.faults or freed or edited:
+        report = dataclasses.replace(report, outcome="repaired")
+    if report.outcome == "repaired" or METADATA_KEY not in model.metadata_props:
+        record(model, delivery.axes)
+    return model, report
+
+
+def record(model: ir.Model, axes: tuple[Axis, ...]) -> None:
+    """Leave the limits in the model, for whoever gets it without the report."""
+    entries = [
+        {"name": axis.name, "evidence": axis.evidence, "limits": dataclasses.asdict(axis.limits)}
+        for axis in axes
+    ]
+    model.metadata_props[METADATA_KEY] = json.dumps({"version": METADATA_VERSION, "axes": entries})

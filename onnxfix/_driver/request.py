@@ -1,0 +1,166 @@
+"""Read what is asked for: from the file's declared shapes, the options and the sample inputs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfix._errors import InputError
+from onnxfix._files import read_npz
+from onnxfix._graphs import dims_of, real_inputs
+from onnxfix._options import Arrays, Multiple, Options, ShapeSpec, parse_dim, unknown
+from onnxfix._results import Dims, listed
+from onnxfix._shapes.request import FreeAxis, Request, Term
+
+ANONYMOUS = (None, "", "?", "None", "-1", "*")
+
+
+def read_request(model: ir.Model, options: Options) -> Request:
+    values = {value.name or "": value for value in real_inputs(model)}
+    for name in options.shapes:
+        if name not in values:
+            raise InputError(unknown("input", name, values))
+    axes: dict[str, FreeAxis] = {}
+    inputs: dict[str, tuple[Term, ...] | None] = {}
+    for name, value in values.items():
+        have = dims_of(value)
+        wanted = _wanted(name, have, options.shapes.get(name, {}))
+        if have is None and name in options.shapes:
+            have = tuple(None if isinstance(t, Multiple) else t for t in wanted.values())
+        terms: list[Term] = []
+        for position, dim in enumerate(have or ()):
+            terms.append(_term(axes, terms, name, dim, wanted.get(position)))
+        inputs[name] = None if have is None else tuple(terms)
+    request = Request(inputs, axes)
+    request = _with_traced(request, options)
+    return replace(request, batch=_batch(request, options.batch))
+
+
+def _wanted(name: str, have: Dims | None, spec: ShapeSpec) -> dict[int, Term]:
+    if isinstance(spec, Mapping):
+        rank = len(have or ())
+        for position in spec:
+            if not isinstance(position, int) or not -rank <= position < rank:
+                raise InputError(f"input {name!r} has {rank} axes, so it has no axis {position!r}")
+        return {position % rank: parse_dim(dim) for position, dim in spec.items()}
+    if isinstance(spec, str) or not isinstance(spec, Collection):
+        raise InputError(f"the shape of {name!r} must be a list of dims, or a dict by axis")
+    if have is not None and len(spec) != len(have):
+        shown = listed("?" if dim is None else dim for dim in have)
+        raise InputError(f"input {name!r} is {shown}: it takes {len(have)} dims, not {len(spec)}")
+    return dict(enumerate(map(parse_dim, spec)))
+
+
+def _declared(dim: str | None, fallback: str) -> Multiple:
+    if dim is None or dim in ANONYMOUS:
+        return Multiple(fallback)
+    try:
+        parsed = parse_dim(dim)
+    except InputError:
+        return Multiple(dim)
+    return parsed if isinstance(parsed, Multiple) and str(parsed) == dim else Multiple(dim)
+
+
+def _term(
+    axes: dict[str, FreeAxis],
+    earlier: list[Term],
+    name: str,
+    have: int | str | None,
+    want: Term | None,
+) -> Term:
+    """One dim of the request, from what the file says and what was asked. It adds to `axes`."""
+    spot, place = f"{name}[{len(earlier)}]", f"{name}_{len(earlier)}"
+    if isinstance(have, int):
+        if want is None or want == have:
+            return have
+        if isinstance(want, int):  # inputs that are re-fixed alike share an axis
+            new = FreeAxis(False, have, want)
+            alike = (n for n, axis in axes.items() if axis == new and Multiple(n) not in earlier)
+            term = Multiple(next(alike, spot))
+        elif have % want.factor or not have:
+            raise InputError(f"{want} cannot stand for a size of {have}, which {spot} has")
+        else:
+            term, new = want, FreeAxis(False, have // want.factor)
+    else:
+        term = want if isinstance(want, Multiple) else _declared(have, place)
+        if isinstance(want, int) and want % term.factor:
+            raise InputError(f"{spot} is declared as {term}, so it cannot be {want}")
+        new = FreeAxis(True, pin=want // term.factor if isinstance(want, int) else None)
+    old = axes.get(term.name, new)
+    for a, b in ((old.traced, new.traced), (old.pin, new.pin)):
+        if a and b and a != b:
+            raise InputError(f"{term.name!r} stands for two sizes, {a} and {b}; use two names")
+    axes[term.name] = FreeAxis(
+        old.declared and new.declared, old.traced or new.traced, old.pin or new.pin
+    )
+    return term
+
+
+def _with_traced(request: Request, options: Options) -> Request:
+    for name in (*options.traced, *options.ranges):
+        if name not in request.axes and (name != "batch" or request.axes or name in options.traced):
+            raise InputError(unknown("free axis", name, request.axes))
+    for name, size in options.traced.items():
+        if request.axes[name].traced not in (None, size):
+            raise InputError(
+                f"the file shows that {name!r} was traced at {request.axes[name].traced}"
+            )
+    return request.with_axes(traced=options.traced)
+
+
+def _batch(request: Request, given: str | None) -> str | None:
+    if given is not None:
+        if given != "none" and given not in request.axes and (given != "batch" or request.axes):
+            raise InputError(unknown("free axis", given, request.axes))
+        return given if given in request.axes else None
+    leading = [terms[0] for terms in request.inputs.values() if terms]
+    names = [name for name in request.axes if "batch" in name.lower()]
+    names += [term.name for term in leading if isinstance(term, Multiple) and term.factor == 1]
+    names += [name for name, axis in request.axes.items() if axis.pin and axis.traced == 1]
+    return next(iter(names), None)
+
+
+def read_arrays(source: Arrays | None) -> dict[str, np.ndarray]:
+    if isinstance(source, str | os.PathLike):
+        return read_npz(source)
+    if source is not None and not isinstance(source, Mapping):
+        raise InputError(
+            "inputs and expect take a dict of arrays by name, or the path of a .npz file"
+        )
+    try:
+        return {name: np.asarray(array) for name, array in (source or {}).items()}
+    except ValueError as error:
+        raise InputError(f"inputs and expect must hold arrays: {error}") from error
+
+
+def read_samples(
+    model: ir.Model, request: Request, arrays: dict[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    values = {value.name or "": value for value in real_inputs(model)}
+    samples = {}
+    for name, array in arrays.items():
+        if name not in values:
+            raise InputError(f"inputs: {unknown('input', name, values)}")
+        dtype, shape = values[name].dtype, values[name].shape
+        # The first axis is spared: it may be a batch that is yet to be freed.
+        fixed = zip((request.inputs[name] or ())[1:], array.shape[1:], strict=False)
+        misfit = any(isinstance(term, int) and term != size for term, size in fixed)
+        if (shape is not None and len(shape) != array.ndim) or misfit or not array.size:
+            raise InputError(
+                f"inputs: {name!r} is {listed(array.shape)}, and the model takes {shape}"
+            )
+        if dtype is None or not np.can_cast(array.dtype, dtype.numpy(), "same_kind"):
+            raise InputError(f"inputs: {name!r} holds {array.dtype}, and the model takes {dtype}")
+        samples[name] = array.astype(dtype.numpy())
+    return samples
+
+
+def with_sample_ranks(request: Request, samples: Mapping[str, np.ndarray]) -> Request:
+    unranked = {
+        n: samples[n].shape for n, terms in request.inputs.items() if terms is None and n in samples
+    }
+    return replace(request, inputs={**request.inputs, **unranked})

@@ -1,0 +1,140 @@
+"""One repair, from a model to another and its report."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from onnxfix._driver import default_batch, handover, survey
+from onnxfix._driver.loop import PassLoop
+from onnxfix._driver.request import read_arrays, read_request, read_samples, with_sample_ranks
+from onnxfix._driver.search import Delivery, Search
+from onnxfix._errors import InputError
+from onnxfix._files import Document
+from onnxfix._findings import RefusalError, unwritten
+from onnxfix._graphs import dims_of
+from onnxfix._options import Options, unknown
+from onnxfix._passes import caller_rules
+from onnxfix._passes.base import Goal
+from onnxfix._report import RepairError, Report
+from onnxfix._results import Finding, Outcome
+from onnxfix._rewrite.tidy import name_everything
+from onnxfix._verify.compare import Tolerance
+from onnxfix._verify.job import Job
+from onnxfix._verify.runner import Runner
+from onnxfix._verify.runtime import Runtime
+
+logger = logging.getLogger("onnxfix")
+Progress = Callable[[str], None]
+SURELY_LOADED = 10  # every supported runtime takes this IR version
+
+
+def quiet(step: str) -> None:
+    pass
+
+
+def open_model(model: Any, options: Options) -> Document:
+    if not isinstance(model, str | os.PathLike | onnx.ModelProto | ir.Model):
+        kinds = "a ModelProto, an ir.Model, an ONNXProgram or a path"
+        raise InputError(f"the model must be {kinds}, not {type(model).__name__}")
+    return Document(model, options.budget)
+
+
+def repair_in_memory(model: Any, options: Options) -> tuple[Any, Report]:
+    """An `ir.Model` for an `ir.Model`, and a `ModelProto` for anything else."""
+    with open_model(model, options) as document:
+        fixed, report = repair(document, options)
+        return (document.to_ir if isinstance(model, ir.Model) else document.to_proto)(fixed), report
+
+
+def repair(
+    document: Document, options: Options, progress: Progress = quiet
+) -> tuple[ir.Model, Report]:
+    """Like `run`, but a refusal raises `RepairError`."""
+    model, report = run(document, options, False, progress)
+    if model is None:
+        raise RepairError(str(report), report)
+    logger.info("%s", report)
+    return model, report
+
+
+def run(
+    document: Document, options: Options, check_only: bool = False, progress: Progress = quiet
+) -> tuple[ir.Model | None, Report]:
+    """The repaired model, or None if the repair was refused or only a diagnosis was wanted."""
+    with open_loop(document, options, progress) as loop:
+        model, report = _repair(document.model, loop, check_only)
+    if not check_only:
+        return model, report
+    outcome: Outcome = "faulty" if report.faults else "unchanged"
+    return None, replace(report, outcome=outcome, findings=unwritten(report.findings))
+
+
+@contextlib.contextmanager
+def open_loop(
+    document: Document, options: Options, progress: Progress = quiet
+) -> Iterator[PassLoop]:
+    """A loop over a copy of the document's model, with a runtime for its checks."""
+    model = document.model.clone()
+    request = read_request(model, options)
+    samples = read_samples(model, request, read_arrays(options.inputs))
+    expected = read_arrays(options.expect)
+    libraries = [os.fspath(path) for path in options.custom_ops]
+    with Runtime(document.weights_folder, options.budget, libraries) as runtime:
+        runner = Runner(document, runtime, Tolerance.for_model(model, options.rtol, options.atol))
+        newest = runtime.versions()[0] if model.ir_version > SURELY_LOADED else SURELY_LOADED
+        declared = {value.name or "": dims_of(value) for value in model.graph.outputs}
+        goal = Goal(with_sample_ranks(request, samples), options, declared, newest)
+        job = Job(options, runner, samples, expected, progress)
+        model.opset_imports.setdefault("", 13)
+        yield PassLoop(job, goal, model, labels=name_everything(model))
+
+
+def _repair(
+    original: ir.Model, start: PassLoop, check_only: bool
+) -> tuple[ir.Model | None, Report]:
+    options = start.goal.options
+    try:
+        found = survey.establish(start, caller_rules.passes(options.rules))
+    except RefusalError as refusal:
+        return None, _refused(refusal, start.findings)
+    start.findings += found.findings
+    search, request, delivery = Search(start, found), found.request, None
+    if not (request.axes or options.shapes or options.keep_static or options.batch == "none"):
+        delivery = default_batch.free(search, check_only)
+    try:
+        delivered = delivery if isinstance(delivery, Delivery) else search.deliver(request)
+        delivered = handover.pin_axes(delivered)
+    except RefusalError as refusal:
+        suggestion = () if check_only else search.suggest(request)
+        return None, _refused(refusal, start.findings, suggestion)
+    delivered.loop.findings += [delivery] if isinstance(delivery, Finding) else []
+    _check_assumptions(options, (*start.findings, *delivered.loop.findings))
+    return handover.finish(original, start, delivered)
+
+
+def _refused(
+    refusal: RefusalError, earlier: Sequence[Finding], suggestion: tuple[str, ...] = ()
+) -> Report:
+    loop = "--loop-batch runs the model once for each row" if "--loop-batch" in suggestion else None
+    advised = (
+        replace(f, advice=f.advice or loop or "keep the batch at its traced size")
+        if f.status == "refused"
+        else f
+        for f in (*refusal.findings, *earlier)
+    )
+    return Report("refused", unwritten(advised), suggestion=suggestion, passes=refusal.passes)
+
+
+def _check_assumptions(options: Options, findings: tuple[Finding, ...]) -> None:
+    known = [name for f in findings if f.id for name in (f.id, f.code)]
+    for name in options.assume:
+        if name not in known:
+            raise InputError(f"--assume: {unknown('open question', name, dict.fromkeys(known))}")

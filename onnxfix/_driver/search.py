@@ -1,0 +1,144 @@
+"""Find a repair that passes the final check, or say what would."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from onnxfix._driver.loop import PassLoop
+from onnxfix._driver.strategies import strategies
+from onnxfix._driver.survey import Survey
+from onnxfix._findings import Choices, RefusalError
+from onnxfix._options import Multiple, Options
+from onnxfix._passes import PASSES, Stage
+from onnxfix._results import Axis, Finding
+from onnxfix._shapes import roles
+from onnxfix._shapes.request import Request
+from onnxfix._verify import final
+
+MAX_READINGS = 12  # tried against a reference
+MAX_FALLBACKS = 4
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """A loop whose model has passed the final check."""
+
+    loop: PassLoop
+    axes: tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class Search:
+    """Every attempt is a fork of `start`, whose model is the baseline."""
+
+    start: PassLoop
+    survey: Survey
+
+    def deliver(self, request: Request) -> Delivery:
+        try:
+            return self._try_readings(request)
+        except RefusalError:
+            if not self._is_no_batch(request):
+                raise
+        return self._try_readings(replace(request, batch=None))
+
+    def mixers(self, request: Request) -> list[ir.Node]:
+        """The nodes that mix the rows of a batch which was traced above 1."""
+        if request.batch not in request.independent or request.sizes[request.batch or ""] <= 1:
+            return []
+        choices = Choices(self.start.goal.options.assume)
+        recognisers = [one.recognise for one in PASSES[Stage.SIZES] if one.recognise]
+        analysis = self.start.job.analyse(self.start.model, request, choices, recognisers)
+        batch = analysis.reading.binding.batch
+        assert batch is not None
+        return [across.node for across in roles.mixing(analysis, batch)]
+
+    def _is_no_batch(self, request: Request) -> bool:
+        """Whether axis 0 was taken for the batch only by its position, and its rows mix."""
+        named = self.start.goal.options.batch or "batch" in (request.batch or "").lower()
+        return not named and bool(self.mixers(request))
+
+    def _try_readings(self, request: Request) -> Delivery:
+        """With true answers at hand, the open questions are settled by trying each reading."""
+        job, options = self.start.job, self.start.goal.options
+        has_truth = options.verify and (options.reference is not None or job.expected)
+        queue, first = [dict(options.assume)], None
+        for assume in itertools.islice(queue, MAX_READINGS):
+            try:
+                found = self._try_strategies(request, replace(options, assume=assume))
+            except RefusalError as refusal:
+                first = first or refusal
+                readings = _readings(refusal.findings, assume) if has_truth else ()
+                queue += [reading for reading in readings if reading not in queue]
+                continue
+            if assume == options.assume or all(a.evidence == "verified" for a in found.axes):
+                return found
+        assert first is not None
+        raise first
+
+    def _try_strategies(self, request: Request, options: Options) -> Delivery:
+        refusals = []
+        for strategy in strategies(self.start.fork(request=request, options=options)):
+            loop = self.start.fork(request=request, options=options)
+            try:
+                axes, notes = final.check(loop.job, strategy(loop, self.survey))
+            except RefusalError as refusal:
+                assumed = [f for f in loop.findings if f.status == "assumed"]
+                refusals.append(RefusalError([*refusal.findings, *assumed], loop.runs))
+                continue
+            loop.findings += notes
+            return Delivery(loop, axes)
+        raise refusals[0]
+
+    def suggest(self, request: Request) -> tuple[str, ...]:
+        """Flags with which part of a refused request succeeds. Each is tried before it is named."""
+        options = self.start.goal.options
+        may_loop = request.batch is not None and not options.loop_batch
+        if may_loop and self._succeeds(request, replace(options, loop_batch=True)):
+            return (*_flags(request), "--loop-batch")
+        lengths = [name for name in request.independent if name != request.batch]
+        subsets = [[name] for name in request.independent] + ([lengths] if len(lengths) > 1 else [])
+        subsets.sort(key=lambda names: request.batch in names)
+        for names in subsets[:MAX_FALLBACKS]:
+            traced = all(request.axes[name].traced for name in names)
+            if traced and len(names) < len(request.independent):
+                smaller = request.fixing({name: request.axes[name].size for name in names})
+                if self._succeeds(smaller, options):
+                    return _flags(smaller)
+        return ()
+
+    def _succeeds(self, request: Request, options: Options) -> bool:
+        self.start.job.progress("looking for what would succeed")
+        try:
+            self._try_strategies(request, options)
+        except RefusalError:
+            return False
+        return True
+
+
+def _readings(findings: list[Finding], assume: dict[str, str]) -> Iterator[dict[str, str]]:
+    """Other answers. Questions of one kind are answered alike first, as layers repeat."""
+    open_ = [f for f in findings if f.id and f.id not in assume]
+    unanswered = [f for f in open_ if f.status == "refused"]
+    kinds: dict[tuple[str, int], list[Finding]] = {}
+    for finding in unanswered or open_:
+        kinds.setdefault((finding.code, len(finding.choices)), []).append(finding)
+    for group in (*kinds.values(), *([finding] for finding in unanswered or open_)):
+        for k in range(len(group[0].choices)):
+            if any(f.choices[k] != f.after for f in group):
+                yield assume | {f.id or "": f.choices[k] for f in group}
+
+
+def _flags(request: Request) -> tuple[str, ...]:
+    def spell(term: int | Multiple) -> str:
+        pin = None if isinstance(term, int) else request.axes[term.name].pin
+        return str(term if pin is None or isinstance(term, int) else pin * term.factor)
+
+    shapes = (
+        f"{name}:{','.join(map(spell, terms))}" for name, terms in request.inputs.items() if terms
+    )
+    return tuple(word for shape in shapes for word in ("--shape", shape))

@@ -1,0 +1,130 @@
+"""The ways to free a model's axes. Each takes the loop through some stages, to a candidate."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from onnxfix._driver.loop import PassLoop
+from onnxfix._driver.survey import Survey, UnknownTraceError
+from onnxfix._findings import RefusalError, refused
+from onnxfix._graphs import last_node
+from onnxfix._passes import PASSES, Stage
+from onnxfix._passes.looped_batch import ragged_outputs
+from onnxfix._shapes import roles
+from onnxfix._shapes.request import Request
+from onnxfix._verify.candidate import Candidate
+from onnxfix._verify.rows import Rows
+from onnxfix._verify.runtime import RunError
+
+Strategy = Callable[[PassLoop, Survey], Candidate]
+
+
+def strategies(loop: PassLoop) -> Iterator[Strategy]:
+    """Those that may reach the loop's goal, the best first."""
+    request, options = loop.goal.request, loop.goal.options
+    batch = request.batch
+    if batch is None or not request.axes[batch].needs_work:
+        yield by_strides
+        return
+    if request.axes[batch].size > 1:
+        yield by_strides
+        # Within a group, a constant could hold the product of a row and a length unseen.
+        if not any(axis.needs_work for name, axis in request.axes.items() if name != batch):
+            yield by_rows
+    elif request.axes[batch].declared and _reads_batch(loop):
+        yield by_strides
+        return
+    else:
+        yield by_rows
+        if options.reference is not None:  # it can show that the rows are coupled
+            yield by_strides
+    if options.loop_batch:
+        yield by_loop
+
+
+def by_strides(loop: PassLoop, survey: Survey) -> Candidate:
+    """Follow every axis, the batch too, by its stride. Rows that are coupled stay coupled."""
+    _free(loop, survey, loop.goal.request)
+    return _finish(loop)
+
+
+def by_rows(loop: PassLoop, survey: Survey) -> Candidate:
+    """Apply the model to each row, or to each group of as many rows as were traced."""
+    one_group = _free_others(loop, survey)
+    unbatched = loop.model
+    loop.run(Stage.ROWS, one_group)
+    return _finish(loop, unbatched)
+
+
+def by_loop(loop: PassLoop, survey: Survey) -> Candidate:
+    """Run the model in a Loop, once for each row."""
+    one_group = _free_others(loop, survey)
+    unbatched, ragged = loop.model, ragged_outputs(loop.job.analyse(loop.model, one_group))
+    loop.run(Stage.LOOP, one_group)
+    return replace(_finish(loop, unbatched), ragged=ragged)
+
+
+def _reads_batch(loop: PassLoop) -> bool:
+    analysis = loop.job.analyse(loop.model, loop.goal.request)
+    batch = analysis.reading.binding.batch
+    return batch is not None and roles.reader(analysis, batch) is not None
+
+
+def _free(loop: PassLoop, survey: Survey, request: Request) -> None:
+    """Free the axes of `request`, which has those of the goal or leaves out the batch."""
+    loop.run(Stage.PREPARE, request)
+    if request.to_free and survey.alternative_sizes:
+        _refuse_if_unsure(loop, survey, request)
+    loop.run(Stage.SIZES if request.to_free else Stage.SIZES_WORK, request)
+
+
+def _refuse_if_unsure(loop: PassLoop, survey: Survey, request: Request) -> None:
+    """Refuse where other traced sizes fit the file as well, and lead to another repair."""
+    plan = loop.plan(PASSES[Stage.SIZES], request, repairing=True)
+    for sizes in () if plan.refusals else survey.alternative_sizes:
+        known = {name: size for name, size in sizes.items() if name in request.axes}
+        other = loop.plan(PASSES[Stage.SIZES], request.with_axes(traced=known), repairing=True)
+        if not other.refusals and (differing := set(plan.fixes) ^ set(other.fixes)):
+            first = next(f for f in (*plan.fixes, *other.fixes) if f in differing)
+            flags = [
+                " ".join(f"--traced {name}={reading[name]}" for name in sizes)
+                for reading in (loop.goal.request.sizes, sizes)
+            ]
+            message = "several traced sizes fit the file, and they lead to different repairs"
+            advice = f"say which it was, such as {flags[0]}, or {flags[1]}"
+            raise UnknownTraceError(first.node, message, advice)
+
+
+def _free_others(loop: PassLoop, survey: Survey) -> Request:
+    """Free every axis but the batch, and return the request that has only those."""
+    request = loop.goal.request
+    if (group := request.sizes[request.batch or ""]) > 1:
+        loop.goal = replace(loop.goal, batch_outputs=_output_axes(loop, group))
+    _free(loop, survey, one_group := request.at_traced_batch())
+    return one_group
+
+
+def _output_axes(loop: PassLoop, group: int) -> Mapping[str, int]:
+    runner, baseline, axes = loop.job.runner, loop.baseline, None
+    if baseline is not None:
+        rows = Rows(runner, baseline.staged, group, loop.goal.request.batch_axes)
+        with contextlib.suppress(RunError):
+            axes = rows.output_axes(baseline.feed, runner.tolerance)
+    if axes is None:
+        message = "the rows could not be shown to be independent"
+        raise RefusalError([refused("rows-differ", last_node(loop.model), message, "")])
+    return axes
+
+
+def _finish(loop: PassLoop, unbatched: ir.Model | None = None) -> Candidate:
+    loop.run(Stage.GUARD)
+    analysis = loop.job.analyse(loop.model, request := loop.goal.request)
+    loop.run(Stage.ANNOTATE)
+    findings = tuple(loop.findings)
+    return Candidate(
+        loop.model, request, analysis, loop.baseline, findings, loop.edited, loop.trusted, unbatched
+    )

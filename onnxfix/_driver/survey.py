@@ -1,0 +1,150 @@
+"""Read a model as it stands: make it run, and find what was traced and what is baked."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from onnxfix._driver.loop import PassLoop
+from onnxfix._findings import RefusalError
+from onnxfix._graphs import label
+from onnxfix._passes import Stage, fixed_size, stale_annotation
+from onnxfix._passes.base import Pass
+from onnxfix._results import Finding
+from onnxfix._shapes import baked_axes, traced
+from onnxfix._shapes.request import Request
+from onnxfix._sizes.algebra import Size
+from onnxfix._sizes.limits import holds, tie
+from onnxfix._verify.baseline import ORIGINAL
+from onnxfix._verify.job import Job
+from onnxfix._verify.runtime import RunError
+
+# Sizes for axes whose traced size is unknown. The first are unlike those that layers have. The
+# others suit models with a short table, or a limit that cannot be derived, such as a square image.
+STAND_INS = ((67, 71, 79, 83, 89, 97), (11, 13, 17, 19), (64,), (224,), (1024,))
+STAND_IN_BATCH = 5
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a literal reading of the model shows."""
+
+    request: Request  # with the sizes at which the model runs, and its baked axes marked
+    findings: tuple[Finding, ...] = ()
+    alternative_sizes: tuple[Mapping[str, int], ...] = ()  # other traced sizes that fit as well
+
+
+class UnknownTraceError(RefusalError):
+    """No traced sizes fit the file, or several do."""
+
+    def __init__(self, node: str | None, message: str, advice: str) -> None:
+        super().__init__([Finding("unknown-trace", node, "refused", message, advice=advice)])
+
+
+def establish(loop: PassLoop, caller_passes: Sequence[Pass]) -> Survey:
+    """Bring the model of `loop` to where it runs, and start the checks."""
+    request = loop.goal.request
+    declared = _with_stand_ins(request, STAND_INS[0]).as_declared()
+    loop.run(Stage.OPEN, declared)
+    loop.edited = False  # a model that needs nothing else keeps its functions
+    if caller_passes:
+        annotated = loop.model
+        # If the original does not run, the caller's rules may be what makes it.
+        with contextlib.suppress(RefusalError):
+            _start_checks(loop, request)
+        loop.model = annotated
+        for one in caller_passes:
+            loop.apply([one], declared)
+        loop.baseline = None
+    loop.run(Stage.MEND, declared)
+    return _start_checks(loop, request)
+
+
+def _start_checks(loop: PassLoop, request: Request) -> Survey:
+    """Survey the model and run it. Where its sizes are guesses, a failure is tried at others."""
+    guessed = any(not a.traced for name, a in request.axes.items() if name != request.batch)
+    refusals = []
+    for stand_ins in STAND_INS if guessed else STAND_INS[:1]:
+        findings: tuple[Finding, ...] = ()
+        try:
+            found = _survey(loop.job, loop.model, _with_stand_ins(request, stand_ins))
+            findings = found.findings
+            loop.start_checks(found.request, ORIGINAL if loop.trusted else "the realigned model")
+            return found
+        except RefusalError as refusal:
+            refusals.append(RefusalError([*refusal.findings, *findings], refusal.passes))
+            failed = isinstance(refusal.__cause__, RunError) and refusal.__cause__.kind == "run"
+            if not failed and not isinstance(refusal, UnknownTraceError):
+                break
+    raise refusals[0]
+
+
+def _with_stand_ins(request: Request, stand_ins: Sequence[int]) -> Request:
+    sizes = dict(zip(request.axes, itertools.cycle(stand_ins)))
+    return request.with_axes(stand_in=sizes | {n: STAND_IN_BATCH for n in [request.batch] if n})
+
+
+def _survey(job: Job, model: ir.Model, request: Request) -> Survey:
+    job.progress("reading the graph")
+    found = _recover(job, model, _tie(job, model, request))
+    analysis = job.analyse(model, found.request.as_declared())
+    findings = stale_annotation.find(analysis)
+    if mismatches := fixed_size.mismatches(analysis):
+        raise RefusalError([*mismatches, *findings])
+    # A declared axis that works counts as traced at the size that it is to be pinned to.
+    pins = {n: a.pin for n, a in found.request.axes.items() if a.pin and not a.needs_work}
+    return replace(found, request=found.request.with_axes(stand_in=pins), findings=tuple(findings))
+
+
+def _tie(job: Job, model: ir.Model, request: Request) -> Request:
+    """Find the declared axes that must follow from others, as a mask's length does."""
+    while sum(axis.declared for axis in request.independent.values()) > 1:
+        conditions = job.analyse(model, request.as_declared()).solver.conditions()
+        found = next(filter(None, map(tie, conditions)), None)
+        if found is None:
+            break
+        symbol, size = found
+        if symbol.name == request.batch and size.symbol:
+            symbol, size = size.symbol, Size.of(symbol)
+        request = request.with_axes(follows={symbol.name: size})
+    return request
+
+
+def _recover(job: Job, model: ir.Model, request: Request) -> Survey:
+    if not request.as_declared().independent:
+        return Survey(request)
+    analysis = job.analyse(model, request.as_declared())
+    binding, pins = analysis.reading.binding, baked_axes.pins_of(analysis)
+    best, *alternatives = baked_axes.traced_sizes(analysis)
+    known = {s: s.traced for s in binding.symbols.values() if s.recorded} | best
+    for condition, symbols in pins.items():
+        if not set(symbols) <= set(known) or not holds([condition], known):
+            message = f"{condition.node.op_type} needs {condition}, and no sizes satisfy every node"
+            advice = "if the model does run at some size, give it with --traced NAME=N"
+            if given := [s.name for s in symbols if s.name in job.options.traced]:
+                message = f"{condition.node.op_type} needs {condition}, which --traced contradicts"
+                advice = f"correct --traced {given[0]}, or leave it out"
+            raise UnknownTraceError(label(condition.node), message, advice)
+    ranges = {
+        s: job.options.ranges[n] for n, s in binding.symbols.items() if n in job.options.ranges
+    }
+    required = {s: min(max(s.traced, low), high) for s, (low, high) in ranges.items()}
+    sizes = traced.stand_ins(
+        list(binding.symbols.values()), analysis.solver.conditions(), known, required
+    )
+    request = request.with_axes(
+        traced={s.name: n for s, n in best.items()}, stand_in={s.name: n for s, n in sizes.items()}
+    )
+    baked = {s.name for symbols in pins.values() for s in symbols} | {s.name for s in best}
+    baked |= set(job.options.traced) - {request.batch}
+    others = tuple(
+        {s.name: n for s, n in row.items()}
+        for row in baked_axes.distinct(analysis, best, alternatives)
+    )
+    return Survey(
+        request.with_axes(baked={n: True for n in request.axes if n in baked}), (), others
+    )

@@ -1,0 +1,24 @@
+"""Operators that several parts of onnxfix treat alike."""
+
+from __future__ import annotations
+
+
+def family(names: str) -> tuple[str, ...]:
+    return tuple(names.split())
+
+
+UNARY = family("""Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Cos Cosh Elu Erf
+    Exp Floor Gelu HardSigmoid HardSwish IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu
+    Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu
+    Clip CastLike RegexFullMatch Identity Dropout RandomNormalLike RandomUniformLike Bernoulli""")
+BROADCASTING = family("""Add Sub Mul Div Pow Mod And Or Xor Equal Less Greater LessOrEqual
+    GreaterOrEqual Min Max Sum Mean PRelu Where BitShift BitwiseAnd BitwiseOr BitwiseXor
+    StringConcat""")
+SUMS = family("ReduceSum ReduceSumSquare ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp")
+REDUCTIONS = (*SUMS, "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
+VIEWS = family("Reshape Flatten Squeeze Unsqueeze")
+# The elements of every input of a mixer reach its output; of a carrier, those of the first input.
+MIXERS = frozenset((*BROADCASTING, "Concat"))
+CARRIERS = frozenset((*UNARY, *VIEWS, *family("Transpose Expand Tile Slice Split Gather Pad")))
+# These derive one scale from the whole tensor, and so from all its rows.
+DYNAMIC_QUANTIZERS = family("DynamicQuantizeLinear DynamicQuantizeMatMul DynamicQuantizeLSTM")

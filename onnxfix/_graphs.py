@@ -1,0 +1,43 @@
+"""Find the parts of an `ir.Model`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from onnxfix._results import Dims
+
+
+def key(node: ir.Node) -> str:
+    """The name of the node's first output, which identifies it in any copy of the model."""
+    return next((value.name for value in node.outputs if value.name), "")
+
+
+def label(node: ir.Node) -> str:
+    return node.name or f"{node.op_type}->{key(node)}"
+
+
+def bodies(node: ir.Node) -> dict[str, ir.Graph]:
+    return {a.name: a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH}
+
+
+def real_inputs(model: ir.Model) -> list[ir.Value]:
+    return [value for value in model.graph.inputs if not value.is_initializer()]
+
+
+def last_node(model: ir.Model) -> ir.Node | None:
+    """The node to name where none in particular is at fault."""
+    return next((node for value in model.graph.outputs if (node := value.producer())), None)
+
+
+def all_values(model: ir.Model) -> Iterator[ir.Value]:
+    for graph in model.graphs():
+        yield from graph.inputs
+        yield from graph.initializers.values()
+        yield from (value for node in graph for value in node.outputs if value.name)
+
+
+def dims_of(value: ir.Value) -> Dims | None:
+    shape = value.shape
+    return None if shape is None else tuple(d if isinstance(d, int) else d.value for d in shape)

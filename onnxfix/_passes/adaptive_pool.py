@@ -1,0 +1,83 @@
+"""An adaptive pool, which the exporter wrote as the kernel that it came to.
+
+AveragePool(x[N,C,12], kernel=4, stride=4)  ->  ReduceMean(Reshape(x, [N, C, 3, seq/3]), [3])
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxfix._passes.base import Context, Pass
+from onnxfix._passes.whole_map_pool import reduction_of
+from onnxfix._results import listed
+from onnxfix._rewrite.edits import Rewrite
+from onnxfix._rewrite.expr import (
+    sizes,
+)
+from onnxfix._rewrite.pattern import Builder, PatternRule
+from onnxfix._shapes.analysis import ShapeAnalysis
+from onnxfix._shapes.ops.windows import Pooling, Window
+from onnxfix._sizes.algebra import Kind, Size
+
+RESIZED_WITHIN = 8  # nodes between a pool and a Resize that undoes it
+
+
+class PoolToCells(PatternRule[Sequence[Size | int]]):
+    """The decision is the input's shape with each axis of the map cut into cells."""
+
+    def pattern(self, op: Any, x: Any) -> Any:
+        return getattr(op, self.op_type)(x, **self.root)
+
+    def build(
+        self, op: Builder, node: ir.Node, blocks: Sequence[Size | int], /, **matched: Any
+    ) -> Any:
+        cells, inside = op.Reshape(matched["x"], sizes(blocks)), list(range(3, len(blocks), 2))
+        return op.node(reduction_of(node), cells, axes=inside, keepdims=0)
+
+
+def plan(context: Context) -> Rewrite:
+    rewrite, analysis = Rewrite(), context.analysis
+    for node, fact in analysis.facts(Pooling).items():
+        if not _may_be_adaptive(analysis, node, fact.windows):
+            continue
+        message = "a pool whose result is resized back may have been adaptive"
+        # Only a plain maximum or mean can be written as a reduction.
+        reducible = node.op_type in ("MaxPool", "AveragePool") and len(node.outputs) == 1
+        options = ["window", "adaptive"] if reducible else ["window"]
+        if context.choices.ask("adaptive-pool", node, message, options) == "adaptive":
+            _make_adaptive(analysis, rewrite, node, fact.windows)
+    return rewrite
+
+
+def _may_be_adaptive(analysis: ShapeAnalysis, node: ir.Node, windows: list[Window]) -> bool:
+    free = [w for w in windows if analysis.solver.size(w.dim.size).has(Kind.FREE)]
+    if not any(w.stride > 2 and all(s.recorded for s in w.dim.size.symbols) for w in free):
+        return False
+    if any(w.span != w.stride or w.before or w.after or w.dim.traced % w.stride for w in windows):
+        return False
+    frontier = {node}
+    for _ in range(RESIZED_WITHIN):
+        frontier = {user for n in frontier for user in n.successors()}
+        if any((user, 3) in analysis.operands and user.op_type == "Resize" for user in frontier):
+            return True
+    return False
+
+
+def _make_adaptive(
+    analysis: ShapeAnalysis, rewrite: Rewrite, node: ir.Node, windows: list[Window]
+) -> None:
+    """Pool to a fixed number of cells. The input must then be a multiple of that number."""
+    shape = analysis.sizes(node.inputs[0]) or ()
+    cells = [window.dim.traced // window.stride for window in windows]
+    blocks: list[Size | int] = list(shape[:2])
+    for size, count in zip(shape[2:], cells, strict=True):
+        blocks += [count, size // count]
+    rewrite.use(PoolToCells, node, blocks)
+    kernel = listed(window.stride for window in windows)
+    rewrite.found("adaptive-pool", node, "an adaptive pool became a kernel", kernel, listed(cells))
+
+
+PASS = Pass("adaptive-pool", plan)

@@ -1,0 +1,90 @@
+"""A Reshape whose target holds a traced size.
+
+Reshape(x, [1, 64, 8])  ->  Reshape(x, Concat(batch, height*width, [8]))
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxfix._passes.base import Context, Pass
+from onnxfix._results import listed
+from onnxfix._rewrite.edits import Rewrite
+from onnxfix._rewrite.expr import (
+    sizes,
+)
+from onnxfix._rewrite.pattern import Builder, PatternRule
+from onnxfix._shapes.analysis import ShapeAnalysis
+from onnxfix._sizes.algebra import Kind, Size, product
+
+
+class BakedReshape(PatternRule[Sequence[Size]]):
+    def pattern(self, op: Any, x: Any, target: Any) -> Any:
+        return op.Reshape(x, target, **self.root)
+
+    def build(self, op: Builder, node: ir.Node, required: Sequence[Size], /, **matched: Any) -> Any:
+        # -1 serves for one size that cannot be read anywhere.
+        target = (-1 if _is_unreadable(size) else size for size in required)
+        return op.Reshape(matched["x"], sizes(target), **node.attributes)
+
+
+class OneRowView(PatternRule[Sequence[Size]]):
+    """A Flatten, Squeeze or Unsqueeze that cannot take the batch where it has to go."""
+
+    def pattern(self, op: Any, x: Any) -> Any:
+        return getattr(op, self.op_type)(x, **self.root)
+
+    def build(self, op: Builder, node: ir.Node, required: Sequence[Size], /, **matched: Any) -> Any:
+        return op.Reshape(matched["x"], sizes(required))
+
+
+def plan(context: Context) -> Rewrite:
+    rewrite, analysis = Rewrite(), context.analysis
+    for operand in analysis.operands.values():
+        if operand.node.op_type == "Reshape":
+            source = [dim.size for dim in analysis.used_shape(operand.node, 0) or ()]
+            required = [analysis.solver.size(entry) for entry in operand.required]
+            retarget(rewrite, analysis, operand.node, source, required)
+    return rewrite
+
+
+def retarget(
+    rewrite: Rewrite,
+    analysis: ShapeAnalysis,
+    node: ir.Node,
+    source: Sequence[Size],
+    required: Sequence[Size],
+    report: bool = True,
+) -> None:
+    """Make a view of `source` give the shape `required`, unless it does already."""
+    if (operand := analysis.operands.get((node, 1))) is not None:
+        stored = [analysis.solver.size(entry) for entry in operand.stored]
+        if not _spells(stored, required, source):
+            rewrite.use(BakedReshape, node, required)
+            if report:
+                message = "Reshape holds the traced size"
+                rewrite.found("baked-reshape", node, message, listed(stored), listed(required))
+        return
+    axis = node.attributes.get_int("axis", 1)
+    if node.op_type != "Flatten" or [product(source[:axis]), product(source[axis:])] != [*required]:
+        rewrite.use(OneRowView, node, required)
+        message = f"{node.op_type} was written for a single row"
+        rewrite.found("baked-reshape", node, message, after=listed(required))
+
+
+def _spells(stored: Sequence[Size], required: Sequence[Size], source: Sequence[Size]) -> bool:
+    """Whether a Reshape target, with its 0 and -1, gives the shape `required`."""
+    return len(stored) == len(required) and all(
+        entry in (size, -1) or (entry == 0 and axis < len(source) and source[axis] == size)
+        for axis, (entry, size) in enumerate(zip(stored, required, strict=True))
+    )
+
+
+def _is_unreadable(size: Size) -> bool:
+    return any(not symbol.source and symbol.kind is not Kind.FREE for symbol in size.symbols)
+
+
+PASS = Pass("baked-reshape", plan)

@@ -1,0 +1,61 @@
+"""What a pass is, and what it gets to see."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from onnxfix._findings import REPORT_IT, Choices
+from onnxfix._options import Options
+from onnxfix._results import Dims
+from onnxfix._rewrite.edits import Guard, Rewrite
+from onnxfix._shapes.analysis import ShapeAnalysis
+from onnxfix._shapes.request import Request
+from onnxfix._shapes.walk import Recogniser
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What a repair is to reach."""
+
+    request: Request
+    options: Options
+    declared_outputs: Mapping[str, Dims | None]  # as the original has them
+    newest_ir_version: int  # that the runtime loads
+    # The batch axis of each output, where the batch was traced above 1 and the rows are batched.
+    batch_outputs: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Context:
+    """The model as the passes before have left it."""
+
+    model: ir.Model
+    goal: Goal
+    choices: Choices
+    guards: Sequence[Guard]  # that earlier passes asked for
+    # Analyses the model, with any further recognisers. With none, the result is shared.
+    analyse: Callable[[Sequence[Recogniser]], ShapeAnalysis]
+
+    @property
+    def analysis(self) -> ShapeAnalysis:
+        return self.analyse(())
+
+    def nodes(self, *op_types: str) -> list[ir.Node]:
+        """The analysed nodes of these standard operators. Without any, nothing is analysed."""
+        nodes = [n for n in self.model.graph.all_nodes() if n.op_type in op_types and not n.domain]
+        return [node for node in nodes if node in self.analysis.lanes]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One kind of change. `plan` says what to change, and changes nothing itself."""
+
+    name: str
+    plan: Callable[[Context], Rewrite]
+    preserves_values: bool = True  # at the traced size
+    changes_nodes: bool = True  # False for a pass that only writes shapes or versions
+    advice: str = REPORT_IT  # if it is rolled back
+    recognise: Recogniser | None = None  # joins the analysis that the size passes share

@@ -1,0 +1,248 @@
+"""Choose how each node handles the batch, so that it has to be moved as rarely as possible.
+
+One sweep forward lists each node's options, one backward prices them by what they cost their
+consumers, and one forward picks. Every pick is correct; only speed depends on the prices.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxfix._families import VIEWS
+from onnxfix._findings import RefusalError, refused
+from onnxfix._graphs import bodies
+from onnxfix._passes.batch import layouts
+from onnxfix._passes.batch.layouts import LIFTED, ONE, Layout
+from onnxfix._passes.batch.reach import RANDOM, carried, data_inputs, reach
+from onnxfix._shapes.analysis import Lane, ShapeAnalysis
+from onnxfix._shapes.lift import Row
+from onnxfix._shapes.registry import operator_of
+from onnxfix._sizes.algebra import Kind, Size, product
+
+LIFT_COST, REPEAT_COST, MERGE_COST = 4.0, 3.0, 0.01
+MAX_OPTIONS, MAX_REGRET = 12, 40.0
+
+
+@dataclass(frozen=True)
+class Option:
+    """One way for a node to handle the batch: along a lane, as a view, or on a new axis."""
+
+    inputs: Mapping[int, Layout]
+    outputs: Mapping[int, Layout]
+    cost: float = 0.0
+    lane: Lane | None = None
+    lifted: bool = False
+
+
+class Placement:
+    """The option taken at each node that the batch reaches, and the layout of each value."""
+
+    def __init__(self, analysis: ShapeAnalysis, inputs: Mapping[ir.Value, Layout]) -> None:
+        self.analysis = analysis
+        self.batched = reach(analysis, inputs)
+        self.layouts: dict[ir.Value, Layout] = dict(inputs)
+        self.chosen: dict[ir.Node, Option] = {}
+        self.wanted: dict[ir.Value, Layout] = {}  # by the outputs of the model
+        self._rows: dict[ir.Value, Row] = {}
+        self._evident = {value: layout.axis for value, layout in inputs.items()}
+        self._nodes = [
+            n
+            for n in analysis.nodes
+            if self.batched.intersection([*n.outputs, *data_inputs(n).values()])
+        ]
+
+    def row(self, value: ir.Value | None) -> Row:
+        assert value is not None
+        if value not in self._rows:
+            shape, node = self.analysis.sizes(value), value.producer()
+            node = node or next(iter(value.consumers()), None)
+            kind = "an input" if node is None else node.op_type
+            if shape is None:
+                message = f"the shape that {kind} gives for one row is unknown"
+                raise RefusalError([refused("no-batch-rule", node, message, "")])
+            if value in self.batched and any(size.has(Kind.DATA) for size in shape):
+                message = f"the size of what {kind} gives depends on each row's data"
+                raise RefusalError([refused("no-batch-rule", node, message, "")])
+            self._rows[value] = shape
+        return self._rows[value]
+
+    def solve(self, outputs: Mapping[ir.Value, Layout]) -> None:
+        for node in self._nodes:
+            self._fix_body_inputs(node)
+        reachable = defaultdict(dict, {v: {layout: None} for v, layout in self.layouts.items()})
+        options = {}
+        for node in self._nodes:
+            options[node] = self._options(node, reachable)
+            for option in options[node]:
+                for index, layout in option.outputs.items():
+                    reachable[node.outputs[index]][layout] = None
+        regret: dict[tuple[ir.Value, Layout], float] = defaultdict(float)
+        for value in self.analysis.model.graph.outputs:
+            if value in self.batched:
+                row = self.row(value)
+                self.wanted[value] = outputs.get(value) or self._for_output(value)
+                for layout in reachable[value]:
+                    regret[value, layout] += layouts.cost(row, layout, self.wanted[value])
+        totals = {}
+        for node in reversed(self._nodes):
+            totals[node] = [
+                option.cost + sum(regret[node.outputs[i], x] for i, x in option.outputs.items())
+                for option in options[node]
+            ]
+            for index, value in self._batched_inputs(node).items():
+                best = {
+                    layout: min(
+                        total + layouts.cost(self.row(value), layout, option.inputs[index])
+                        for option, total in zip(options[node], totals[node], strict=True)
+                    )
+                    for layout in reachable[value]
+                }
+                for layout, price in best.items():
+                    regret[value, layout] += min(price - min(best.values()), MAX_REGRET)
+        for node in self._nodes:
+            prices = [
+                t + self._moves(node, o) for o, t in zip(options[node], totals[node], strict=True)
+            ]
+            self.chosen[node] = option = options[node][prices.index(min(prices))]
+            self.layouts.update({node.outputs[i]: x for i, x in option.outputs.items()})
+
+    def _batched_inputs(self, node: ir.Node) -> dict[int, ir.Value]:
+        return {i: value for i, value in data_inputs(node).items() if value in self.batched}
+
+    def _batched_outputs(self, node: ir.Node) -> list[int]:
+        used = (i for i, v in enumerate(node.outputs) if i == 0 or v.uses() or v.is_graph_output())
+        return [i for i in used if node.outputs[i] in self.batched and node.outputs[i].name]
+
+    def _moves(self, node: ir.Node, option: Option) -> float:
+        return sum(
+            layouts.cost(self.row(value), self.layouts[value], option.inputs[index])
+            for index, value in self._batched_inputs(node).items()
+        )
+
+    def _for_output(self, value: ir.Value) -> Layout:
+        row, axis = self.row(value), self._evident.get(value)
+        return Layout(axis) if axis is not None and row[axis] == 1 else layouts.home(row)
+
+    def _options(
+        self, node: ir.Node, reachable: Mapping[ir.Value, Mapping[Layout, None]]
+    ) -> list[Option]:
+        if bodies(node):
+            return [self._around_body(node)]
+        inputs, outputs = self._batched_inputs(node), self._batched_outputs(node)
+        rows = [self.row(node.outputs[index]) for index in outputs]
+        if node.op_type in RANDOM and not node.inputs:
+            return [Option({}, {0: layouts.home(rows[0])})]
+        lanes = [
+            lane
+            for lane in self.analysis.lanes[node]
+            if inputs.keys() <= lane.inputs.keys() and lane.outputs.keys() >= set(outputs)
+        ]
+        self._follow_evident(node, lanes)
+        arriving = [
+            (index, blocks)
+            for index, value in inputs.items()
+            for blocks in dict.fromkeys(
+                layouts.prefix(self.row(value), x) for x in reachable[value]
+            )
+        ]
+        found = {
+            (id(lane), layout.outer): self._along(node, lane, layout.outer)
+            for index, blocks in arriving
+            for layout in layouts.layouts_at(self.row(inputs[index]), blocks)
+            for lane in lanes
+            if lane.inputs[index] == layout.axis
+        }
+        options = list(found.values())
+        if node.op_type in VIEWS and list(inputs) == [0]:
+            options += self._views(node, list(reachable[inputs[0]]))
+        elif not options or len(inputs) > 1:
+            options += [self._along(node, x, ONE) for x in lanes if (id(x), ONE) not in found]
+        options = sorted(options, key=lambda option: option.cost)[:MAX_OPTIONS]
+        if max(inputs, default=0) < operator_of(node).lifted_inputs and not any(
+            o.cost < REPEAT_COST for o in found.values()
+        ):
+            lifted = dict.fromkeys(inputs, LIFTED), dict.fromkeys(outputs, LIFTED)
+            options.append(Option(*lifted, LIFT_COST, lifted=True))
+        if not options:
+            message = f"{node.op_type} has no axis on which it keeps the rows apart"
+            raise RefusalError([refused("no-batch-rule", node, message, "")])
+        return options
+
+    def _follow_evident(self, node: ir.Node, lanes: list[Lane]) -> None:
+        """Track the axis that is plainly the batch: an input's, or a recurrent operator's."""
+        taken = [
+            lane
+            for lane in lanes
+            for index, value in self._batched_inputs(node).items()
+            if self._evident.get(value) == lane.inputs[index]
+        ]
+        if node.op_type in ("LSTM", "GRU", "RNN"):
+            taken = lanes
+        for lane in taken[:1]:
+            count = len(node.outputs)
+            self._evident |= {node.outputs[i]: a for i, a in lane.outputs.items() if i < count}
+
+    def _along(self, node: ir.Node, lane: Lane, outer: Size) -> Option:
+        price, inputs = 0.0 if lane.dim.size == 1 else MERGE_COST, {}
+        for index, axis in lane.inputs.items():
+            value = node.inputs[index]
+            if value not in self.batched:
+                if index in lane.broadcasts and lane.dim.size == 1 and self._batched_inputs(node):
+                    continue
+                price += REPEAT_COST + product(self.row(value)).traced / 4096
+            inputs[index] = Layout(axis, outer)
+        outputs = {i: Layout(lane.outputs[i], outer) for i in self._batched_outputs(node)}
+        return Option(inputs, outputs, price, lane)
+
+    def _views(self, node: ir.Node, sources: list[Layout]) -> Iterator[Option]:
+        before, after = self.row(node.inputs[0]), self.row(node.outputs[0])
+        price = 0.0 if node.op_type == "Reshape" else 0.3
+        outermost = layouts.layouts_at(before, ONE)[0]
+        fallback = all(layouts.prefix(before, source) != ONE for source in sources)
+        for source in [*sources, *([outermost] if fallback else [])]:
+            for target in layouts.layouts_at(after, layouts.prefix(before, source)):
+                merged = target != LIFTED and after[target.axis] != 1
+                tie_break = MERGE_COST * (2 * merged + (target.outer != 1) + target.axis / 100)
+                yield Option({0: source}, {0: target}, price + tie_break)
+
+    def _fix_body_inputs(self, node: ir.Node) -> None:
+        for body in bodies(node).values():
+            batched = (value for value in body.inputs if value in self.batched)
+            self.layouts.update({value: layouts.home(self.row(value)) for value in batched})
+
+    def _around_body(self, node: ir.Node) -> Option:
+        """Values cross the border of a body in their home layout."""
+        body = next(iter(bodies(node).values()))
+        tests = {"If": node.inputs[:1], "Loop": [*node.inputs[:2], *body.outputs[:1]], "Scan": []}
+        if node.op_type not in tests or self.batched.intersection(tests[node.op_type]):
+            message = f"each row may take its own path through {node.op_type}"
+            raise RefusalError([refused("no-batch-rule", node, message, "")])
+        inputs, outputs = {}, {}
+        for group in (group for group in carried(node) if self.batched.intersection(group)):
+            inner = group[-1] if node.op_type == "If" else group[group[0] in node.inputs]
+            for value in group:
+                for index in (i for i, v in enumerate(node.outputs) if v is value):
+                    outputs[index] = self._stacked(node, inner, value, "scan_output_axes", index)
+        for index, (value, inner) in enumerate(zip(node.inputs, body.inputs, strict=False)):
+            if inner in self.batched:
+                inputs[index] = self._stacked(node, inner, value, "scan_input_axes", index)
+        return Option(inputs, outputs)
+
+    def _stacked(
+        self, node: ir.Node, inner: ir.Value | None, outer: ir.Value | None, axes: str, index: int
+    ) -> Layout:
+        """The layout outside a body, where the steps may add an axis."""
+        layout = layouts.home(self.row(inner))
+        if len(self.row(inner)) == len(self.row(outer)):
+            return layout
+        if layout == LIFTED:
+            message = f"{node.op_type} passes a single number for each step"
+            raise RefusalError([refused("no-batch-rule", node, message, "")])
+        listed = node.attributes.get_ints(axes)
+        count = len(node.inputs) if axes == "scan_input_axes" else len(node.outputs)
+        steps = listed[index - count] % len(self.row(outer)) if listed else 0
+        return Layout(layout.axis + (steps <= layout.axis))

@@ -1,0 +1,77 @@
+"""The caller's own rules for onnxscript's rewriter, each as a pass."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+from onnxscript.rewriter import RewriteRule, RewriteRuleSet
+
+from onnxfix._errors import InputError
+from onnxfix._passes.base import Context, Pass
+from onnxfix._rewrite.apply import run_rules
+from onnxfix._rewrite.edits import Rewrite
+from onnxfix._rewrite.tidy import drop_unused
+
+MATCHES_PER_NODE = 100  # the rewriter matches new nodes again, so a rule can go on for ever
+
+
+def passes(rules: Iterable[Any]) -> list[Pass]:
+    """One pass for each rule or rule set in a list. A lone one is a list of one."""
+    items = [rules] if isinstance(rules, RewriteRule | RewriteRuleSet) else rules
+    if not isinstance(items, Iterable):
+        raise InputError(f"rules must be a list of onnxscript rewrite rules, not {rules!r}")
+    return [_as_pass(item, index) for index, item in enumerate(items)]
+
+
+def _as_pass(item: object, index: int) -> Pass:
+    if not isinstance(item, RewriteRule | RewriteRuleSet):
+        raise InputError(
+            f"rules[{index}] is {item!r}; it must be a RewriteRule, such as MyRule.rule() gives, "
+            "or a RewriteRuleSet"
+        )
+    rules = [item] if isinstance(item, RewriteRule) else list(item)
+    name = getattr(item, "name", None) or f"rules[{index}]"
+
+    def plan(context: Context) -> Rewrite:
+        # Only applying a rule shows whether it matches.
+        model = context.model.clone()
+        for node in model.graph.all_nodes():
+            _unshare_types(node)
+        limit = MATCHES_PER_NODE * (sum(1 for _ in model.graph.all_nodes()) + 1)
+        if not run_rules(model, _bounded(rules, name, limit)):
+            return Rewrite()
+        drop_unused(model)
+        try:
+            model.graph.sort()
+        except ValueError:
+            raise InputError(f"the rule {name!r} leaves a cycle in the graph") from None
+        return Rewrite(transform=lambda _: model)
+
+    return Pass(name, plan, advice="correct the rule, or leave it out")
+
+
+def _unshare_types(node: ir.Node) -> None:
+    """A clone shares its type objects, which a rule may write to."""
+    for value in node.outputs:
+        value.type = copy.copy(value.type)
+
+
+def _bounded(rules: Sequence[RewriteRule], name: str, limit: int) -> RewriteRuleSet:
+    matches = itertools.count(1)
+
+    def counted(rule: RewriteRule) -> RewriteRule:
+        def try_rewrite(*arguments: Any, **keywords: Any) -> Any:
+            replacement = rule.try_rewrite(*arguments, **keywords)
+            if replacement is not None and next(matches) > limit:
+                raise InputError(f"the rule {name!r} goes on matching its own result; add a check")
+            return replacement
+
+        twin = copy.copy(rule)
+        twin.try_rewrite = try_rewrite  # type: ignore[method-assign]
+        return twin
+
+    return RewriteRuleSet([counted(rule) for rule in rules])

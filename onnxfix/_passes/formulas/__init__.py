@@ -1,0 +1,1 @@
+"""Formulas that give back the values of a folded constant."""

@@ -1,0 +1,63 @@
+"""A stored table with a row for each position, which serves no longer input than it has rows.
+
+Add(x, positions[1,16,C])  ->  Add(x, positions[:, :seq]), and seq <= 16
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from onnxfix._findings import Choices
+from onnxfix._passes.base import Context, Pass
+from onnxfix._rewrite.edits import Guard, Rewrite
+from onnxfix._shapes.analysis import Origin, ShapeAnalysis
+from onnxfix._shapes.facts import TableCut
+from onnxfix._sizes.algebra import Kind, Size
+from onnxfix._sizes.dims import Dim
+
+
+def plan(context: Context) -> Rewrite:
+    """Tables that the graph cuts or indexes itself. `folded_constant` finds those that were cut."""
+    rewrite, analysis = Rewrite(), context.analysis
+    for indexing in analysis.indexings:
+        node, size = indexing.node, analysis.solver.size(indexing.dim.size)
+        origins = {analysis.operand(node, index).origin for index in (0, indexing.index)}
+        if origins == {Origin.CONSTANT} and size != 1 and not size.has(Kind.FREE):
+            shape = analysis.used_shape(node, indexing.index) or ()
+            _question_area(analysis, context.choices, node, shape)
+    for node, cut in analysis.facts(TableCut).items():
+        _question_area(analysis, context.choices, node, [Dim(cut.length)])
+        if (size := analysis.solver.size(cut.length)).number is None:
+            rewrite.guards.append(at_most(size, cut.rows))
+    return rewrite
+
+
+def at_most(size: Size, rows: int) -> Guard:
+    return Guard(size // (rows + 1), f"{size} <= {rows}")
+
+
+def takes_last_rows(choices: Choices, node: ir.Node, index: int, size: Size, likely: bool) -> bool:
+    """Which end of a table a shorter input takes. `likely` is whether the start is far likelier."""
+    message = f"a stored table has a row for each of {size}; a shorter input takes some of them"
+    options, default, topic = ["first", "last"], "first" if likely else None, f"input{index}"
+    return (
+        choices.ask("position-table", node, message, options, default=default, topic=topic)
+        == "last"
+    )
+
+
+def _question_area(
+    analysis: ShapeAnalysis, choices: Choices, node: ir.Node, dims: Iterable[Dim]
+) -> None:
+    """The first rows of a table over `height*width` are not the positions of a smaller image."""
+    batch = analysis.reading.batch
+    for dim in map(analysis.solver.structured, dims):
+        for part in dim.parts or (dim,):
+            if part.factors and not part.static and not (batch and batch.atoms & part.size.atoms):
+                message = f"a stored table has a row for each of {dim.size}, which fits one grid"
+                choices.ask("position-table", node, message, ["first"])
+
+
+PASS = Pass("position-table", plan)

@@ -1,0 +1,101 @@
+"""A pool whose kernel is the traced size of its map.
+
+AveragePool(x[N,C,7,7], kernel=7)  ->  GlobalAveragePool(x)
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxfix._passes.base import Context, Pass
+from onnxfix._results import listed
+from onnxfix._rewrite.edits import Rewrite
+from onnxfix._rewrite.pattern import Builder, PatternRule
+from onnxfix._shapes.analysis import How
+from onnxfix._shapes.ops.windows import Pooling, Window, is_same, pooled, slide, windows_of
+from onnxfix._shapes.site import Site
+from onnxfix._sizes.algebra import Kind
+from onnxfix._sizes.dims import Dim
+
+
+@dataclass(frozen=True)
+class WholeMap:
+    """The axes of the map that a pool is to cover at any size."""
+
+    axes: list[int]
+
+
+class PoolEverything(PatternRule[tuple[str, list[int] | None]]):
+    def pattern(self, op: Any, x: Any) -> Any:
+        return getattr(op, self.op_type)(x, **self.root)
+
+    def build(
+        self, op: Builder, node: ir.Node, pool: tuple[str, list[int] | None], /, **matched: Any
+    ) -> Any:
+        op_type, axes = pool
+        return op.node(op_type, matched["x"], axes=axes)
+
+
+def reduction_of(pool: ir.Node) -> str:
+    return "ReduceMax" if pool.op_type == "MaxPool" else "ReduceMean"
+
+
+def recognise(op: Site) -> bool:
+    if op.node.op_type not in ("MaxPool", "AveragePool") or op.node.domain or len(op.results) > 1:
+        return False
+    windows = windows_of(op)
+    if is_same(op) or not (covered := _covered(op, windows)):
+        return False
+    op.note(WholeMap(covered))
+    op.across((windows[axis].dim for axis in covered), How.MEAN)
+    pooled(op, [Dim.of(1) if a in covered else slide(op, w) for a, w in enumerate(windows)])
+    return True
+
+
+def _covered(op: Site, windows: list[Window]) -> list[int]:
+    """The axes that the kernel covers entirely, if it was meant to cover them at any size."""
+    covered = [
+        axis
+        for axis, w in enumerate(windows)
+        if w.span.traced >= w.dim.traced and w.span != 1 and w.before == w.after == 0
+    ]
+    free = [w for w in (windows[axis] for axis in covered) if w.dim.size.has(Kind.FREE)]
+    if not free or not all(symbol.recorded for w in free for symbol in w.dim.size.symbols):
+        return []
+    if any(a not in covered and (w.span != 1 or w.stride != 1) for a, w in enumerate(windows)):
+        return []
+    # A small kernel may be one more step of downsampling that happened to end at 1.
+    small = all(w.span.traced <= 3 and w.stride > 1 for w in free)
+    spans = [w.span for w in windows]
+    recurs = any(
+        other.op_type == op.node.op_type and [w.span for w in fact.windows] == spans
+        for other, fact in op.analysis.facts(Pooling).items()
+    )
+    choice = op.choices.ask(
+        "whole-map-pool",
+        op.node,
+        f"the kernel covers all of {' and '.join(str(w.dim.size) for w in free)}",
+        ["global", "window"],
+        default="global" if not small else "window" if recurs else None,
+    )
+    return covered if choice == "global" else []
+
+
+def plan(context: Context) -> Rewrite:
+    rewrite = Rewrite()
+    for node, fact in context.analysis.facts(WholeMap).items():
+        kernel = node.attributes["kernel_shape"].value
+        everything = len(fact.axes) == len(kernel)
+        op_type = f"Global{node.op_type}" if everything else reduction_of(node)
+        rewrite.use(
+            PoolEverything, node, (op_type, None if everything else [a + 2 for a in fact.axes])
+        )
+        message = "the kernel is the traced size"
+        rewrite.found("whole-map-pool", node, message, listed(kernel), op_type)
+    return rewrite
+
+
+PASS = Pass("whole-map-pool", plan, recognise=recognise)

@@ -1,1 +1,0 @@
-"""Turn a trace into findings and the edits that mend them. Nothing here changes a model."""

@@ -1,0 +1,101 @@
+"""The records that a report is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+Status = Literal["fixed", "found", "refused", "assumed", "note"]
+Evidence = Literal["verified", "inferred", "unchecked"]
+Outcome = Literal["repaired", "unchanged", "refused", "faulty"]
+Dims = tuple[int | str | None, ...]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault, assumption or remark, at the node that causes it."""
+
+    code: str
+    node: str | None
+    status: Status
+    message: str
+    before: str | None = None
+    after: str | None = None
+    advice: str | None = None
+    id: str | None = None
+    choices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The sizes from `min` to `max` that leave `remainder` when divided by `multiple_of`."""
+
+    min: int = 1
+    max: int | None = None
+    multiple_of: int = 1
+    remainder: int = 0
+
+    def accepts(self, size: int) -> bool:
+        within = self.min <= size and (self.max is None or size <= self.max)
+        return within and size % self.multiple_of == self.remainder
+
+    def __str__(self) -> str:
+        if self.min == self.max:
+            return f"only {self.min}"
+        parts = []
+        if self.multiple_of > 1:
+            plus = f" plus {self.remainder}" if self.remainder else ""
+            parts.append(f"a multiple of {self.multiple_of}{plus}")
+        if self.min > (self.remainder or self.multiple_of):
+            parts.append(f"at least {self.min}")
+        if self.max is not None:
+            parts.append(f"at most {self.max}")
+        return ", ".join(parts) or "any size"
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A free axis, and how far the model can be trusted along it."""
+
+    name: str
+    evidence: Evidence
+    batch: bool = False
+    traced: int | None = None
+    limits: Limits = Limits()
+    tried: tuple[int, ...] = ()
+    checked_against: tuple[str, ...] = ()
+
+    def accepts(self, size: int) -> bool:
+        return self.limits.accepts(size)
+
+
+@dataclass(frozen=True)
+class PassRun:
+    """A pass that changed the model, and what its result was checked against."""
+
+    name: str
+    checked_against: str | None  # None if nothing was run
+    kept: bool = True  # False if it was rolled back
+
+
+@dataclass(frozen=True)
+class Results:
+    """The fields of a report."""
+
+    outcome: Outcome
+    findings: tuple[Finding, ...] = ()
+    axes: tuple[Axis, ...] = ()
+    inputs: dict[str, Dims | None] = field(default_factory=dict)
+    outputs: dict[str, Dims | None] = field(default_factory=dict)
+    suggestion: tuple[str, ...] = ()  # flags with which a refused repair succeeds
+    passes: tuple[PassRun, ...] = ()
+
+    @property
+    def faults(self) -> tuple[Finding, ...]:
+        """The findings other than assumptions and notes."""
+        return tuple(f for f in self.findings if f.status in ("fixed", "found", "refused"))
+
+
+def listed(items: Iterable[object]) -> str:
+    return f"[{', '.join(map(str, items))}]"

@@ -1,0 +1,74 @@
+"""What a pass changes, as data that can be applied to any copy of the model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxfix._findings import fixed
+from onnxfix._graphs import key
+from onnxfix._results import Finding
+from onnxfix._rewrite.expr import Expr
+from onnxfix._rewrite.pattern import Decision, PatternRule
+from onnxfix._sizes.algebra import Size
+
+
+@dataclass
+class Edit:
+    """Changes to one node. An operand or attribute that is set to None is removed."""
+
+    operands: dict[int, Expr | None] = field(default_factory=dict)
+    attributes: dict[str, Any] = field(default_factory=dict)
+    op_type: str | None = None
+    results: dict[int, Expr] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Guard:
+    """`violation` is 0 where `rule` holds, and positive elsewhere."""
+
+    violation: Size
+    rule: str
+
+
+# A graph output: the node and attribute that hold the graph ("" for the main one), and a position.
+Port = tuple[str, str, int]
+
+
+@dataclass
+class Rewrite:
+    """The changes of one pass, in the order in which they are made, and the findings behind them.
+
+    A local repair is a `PatternRule` with a decision for each node. An edit serves where the node
+    may be of any operator, as the user of a folded constant is. Nodes are given by their `key`.
+    """
+
+    decisions: dict[type[PatternRule[Any]], dict[str, Any]] = field(default_factory=dict)
+    edits: dict[str, Edit] = field(default_factory=dict)
+    outputs: dict[Port, Expr] = field(default_factory=dict)
+    transform: Callable[[ir.Model], ir.Model] | None = None  # of the whole model; it gets a copy
+    findings: list[Finding] = field(default_factory=list)
+    guards: list[Guard] = field(default_factory=list)  # limits that the changes bring
+    opset: int = 0  # the least that the changes need, besides that of their new operators
+
+    def __bool__(self) -> bool:
+        return bool(self.decisions or self.edits or self.outputs or self.transform)
+
+    @property
+    def nodes(self) -> set[str]:
+        """The nodes that are changed one by one."""
+        return set(self.edits).union(*self.decisions.values())
+
+    def use(self, rule: type[PatternRule[Decision]], node: ir.Node, decision: Decision) -> None:
+        self.decisions.setdefault(rule, {})[key(node)] = decision
+
+    def edit(self, node: ir.Node) -> Edit:
+        return self.edits.setdefault(key(node), Edit())
+
+    def found(
+        self, code: str, node: ir.Node, message: str, before: object = None, after: object = None
+    ) -> None:
+        self.findings.append(fixed(code, node, message, before, after))

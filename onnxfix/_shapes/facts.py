@@ -1,0 +1,65 @@
+"""What a shape rule notes about its node besides the shapes.
+
+A pass keeps the facts that it notes for itself in its own module.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxfix._sizes.algebra import Size
+from onnxfix._sizes.dims import Dim
+
+
+@dataclass(frozen=True)
+class Unruled:
+    """No rule derived the node's shapes. `error` is what its rule raised by mistake, if it did."""
+
+    error: Exception | None = None
+
+
+@dataclass(frozen=True)
+class TakenBranch:
+    """The branch that an If takes at every size."""
+
+    graph: ir.Graph
+
+
+@dataclass(frozen=True)
+class TripCount:
+    """A Loop runs a constant number of times, which each of the operands `bounds` holds."""
+
+    trips: Dim
+    bounds: list[tuple[ir.Node, int]]
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """Input `index` holds the length of each row along `dim`."""
+
+    index: int
+    dim: Dim
+
+
+@dataclass(frozen=True)
+class TableCut:
+    """A Slice takes `length` of the `rows` of a stored table."""
+
+    length: Size
+    rows: int
+
+
+@dataclass(frozen=True)
+class EvenSplit:
+    """A Split into equal pieces undoes a Concat of `parts` that were equal at export."""
+
+    parts: tuple[Dim, ...]
+
+
+@dataclass(frozen=True)
+class SqueezedAxes:
+    """The axes that a Squeeze which names none drops at the traced size."""
+
+    axes: list[int]

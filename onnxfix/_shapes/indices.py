@@ -1,0 +1,41 @@
+"""What constants are used as indices, and into what."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxfix._shapes.analysis import ShapeAnalysis
+from onnxfix._shapes.roles import behind
+from onnxfix._sizes.algebra import Kind, Size, product
+from onnxfix._sizes.dims import Dim
+
+IndexUses = dict[tuple[ir.Node, int], list[Dim]]
+
+
+def index_uses(analysis: ShapeAnalysis) -> IndexUses:
+    """The uses of constants whose values flow into indices, each with the axes indexed."""
+    uses: IndexUses = {}
+    for indexing in analysis.indexings:
+        dim = analysis.solver.structured(indexing.dim)
+        for use in behind(indexing.node, indexing.index):
+            if analysis.operand(*use).stored is not None:
+                uses.setdefault(use, []).append(dim)
+    return uses
+
+
+def strides(dim: Dim) -> list[Size]:
+    """The varying distances between neighbours along the factors of a flattened axis."""
+    inner = (product(f.size for f in dim.factors[k:]) for k in range(1, len(dim.factors)))
+    return [size for size in inner if size.number is None and size.traced > 1]
+
+
+def caches(analysis: ShapeAnalysis) -> list[tuple[Size, Size]]:
+    """`(past, new)` for each input length to which something is appended, as to a KV cache."""
+    found: dict[tuple[Size, Size], None] = {}
+    for value in analysis.model.graph.outputs:
+        for dim in analysis.shape(value) or ():
+            past = dim.parts[0].size if len(dim.parts) == 2 else None
+            if past is not None and past.symbol and past.symbol.kind is Kind.FREE:
+                new = dim.parts[1].size
+                found |= {} if past.symbol in new.atoms else {(past, new): None}
+    return list(found)

@@ -1,0 +1,31 @@
+"""Each operator's shape rule, and beside it its lift. Importing the package registers them."""
+
+from onnxfix._shapes.ops import (
+    control,
+    creation,
+    elementwise,
+    indexing,
+    layout,
+    linear,
+    reductions,
+    reshape,
+    resize,
+    slicing,
+    windows,
+)
+from onnxfix._shapes.ops.unruled import observed
+
+__all__ = [
+    "control",
+    "creation",
+    "elementwise",
+    "indexing",
+    "layout",
+    "linear",
+    "observed",
+    "reductions",
+    "reshape",
+    "resize",
+    "slicing",
+    "windows",
+]

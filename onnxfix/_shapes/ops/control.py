@@ -1,0 +1,205 @@
+"""If, Loop and Scan. Their bodies are analysed like any other graph."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxfix._shapes.analysis import Origin, Shape, Tensor
+from onnxfix._shapes.facts import TakenBranch, TripCount
+from onnxfix._shapes.registry import rule
+from onnxfix._shapes.site import Site, UnderivableError
+from onnxfix._sizes.algebra import Kind
+from onnxfix._sizes.dims import Dim
+
+SQUEEZING = ("Squeeze", "Identity", "Constant")
+
+
+def _shapes(op: Site, graph: ir.Graph) -> list[Shape | None]:
+    return [op.analysis.shape(value) for value in graph.outputs]
+
+
+def _either(op: Site, a: Shape, b: Shape) -> Shape:
+    """The shape of a value that is sometimes `a` and sometimes `b`."""
+    return tuple(
+        x
+        if x.size == y.size
+        else op.equal(x, y)
+        if x.traced == y.traced and (x.size - y.size).has(Kind.MAYBE_BAKED)
+        else op.unknown()
+        for x, y in zip(a, b, strict=True)
+    )
+
+
+@rule("If")
+def if_(op: Site) -> None:
+    condition, branches = op.tensor(0), [op.attr("else_branch"), op.attr("then_branch")]
+    taken = None if condition.value is None else int(bool(condition.value.item()))
+    if taken is not None and condition.sizes is None:
+        op.note(TakenBranch(branches[taken]))
+        op.walk(branches[taken])
+        op.results = [op.analysis.tensors[value] for value in branches[taken].outputs]
+        return
+    if taken is not None and all(n.op_type in SQUEEZING for graph in branches for n in graph):
+        # "Squeeze if the size is 1". What follows was written for the rank that was traced.
+        op.note(TakenBranch(branches[taken]))
+        branches = [branches[taken]] * 2
+    for branch in dict.fromkeys(branches):
+        op.walk(branch)
+    for index, (a, b) in enumerate(zip(*(_shapes(op, g) for g in branches), strict=True)):
+        op.results[index].origin = Origin.DATA
+        if a is not None and b is not None and len(a) == len(b):
+            op.output(_either(op, a, b), index)
+
+
+def _run_body(op: Site, body: ir.Graph, states: list[int], first_in: int, first_out: int) -> None:
+    """Analyse a body whose carried states start as the node's inputs `states`."""
+    shapes = [None if op.tensor(index).shape is None else op.shape(index) for index in states]
+    inputs = list(body.inputs)[first_in : first_in + len(states)]
+    outputs = list(body.outputs)[first_out : first_out + len(states)]
+    walked, before = len(op.analysis.nodes), [op.analysis.tensors.get(value) for value in inputs]
+    for _ in range(3):
+        del op.analysis.nodes[walked:]
+        for value, shape, seeded in zip(inputs, shapes, before, strict=True):
+            op.analysis.tensors[value] = Tensor(shape, counts=seeded.counts if seeded else None)
+        op.walk(body)
+        widened = [
+            _carried(op, a, op.analysis.shape(v)) for a, v in zip(shapes, outputs, strict=True)
+        ]
+        if widened == shapes:
+            break
+        shapes = widened
+    for index, shape in enumerate(shapes):
+        op.results[index] = Tensor(shape, element=op.analysis.tensors[outputs[index]].element)
+
+
+def _carried(op: Site, start: Shape | None, end: Shape | None) -> Shape | None:
+    if start is None or end is None or len(start) != len(end):
+        return None
+    found = _either(op, tuple(map(op.solver.resolve, start)), end)
+    return tuple(
+        new if new.size.has(Kind.DATA) and not old.size.has(Kind.DATA) else old
+        for old, new in zip(start, found, strict=True)
+    )
+
+
+def _strip(value: ir.Value | None) -> ir.Value | None:
+    """`value` before any Cast or Identity."""
+    while value is not None and (node := value.producer()) and node.op_type in ("Cast", "Identity"):
+        value = node.inputs[0]
+    return value
+
+
+def _number(op: Site, value: ir.Value | None) -> float | None:
+    if value is None:
+        return None
+    known = op.analysis.tensors.get(value)
+    stored = ir.convenience.get_const_tensor(value) if known is None else None
+    array = known.value if known is not None else stored.numpy() if stored is not None else None
+    return array.item() if array is not None and array.size == 1 else None
+
+
+def _counters(op: Site, body: ir.Graph) -> dict[ir.Value, ir.Value | None]:
+    """The body inputs that count 0, 1, 2..., each with the value that holds its next count."""
+    found: dict[ir.Value, ir.Value | None] = {body.inputs[0]: None}
+    for index in range(2, len(body.inputs)):
+        following = _strip(body.outputs[index - 1])
+        step = following.producer() if following is not None else None
+        if step is None or step.op_type != "Add" or _number(op, op.node.inputs[index]) != 0:
+            continue
+        operands = [_strip(value) for value in step.inputs]
+        if body.inputs[index] in operands and 1 in (_number(op, value) for value in operands):
+            found[body.inputs[index]] = following
+    return found
+
+
+def _bounds(op: Site, body: ir.Graph, nexts: list[ir.Value | None]) -> list[tuple[ir.Node, int]]:
+    """Every operand that limits the number of trips, or none if the data can end the loop."""
+    bounds = [(op.node, 0)] if op.has(0) else []
+    tests = [_strip(body.outputs[0])] if op.has(1) else []
+    while tests:
+        test = tests.pop()
+        node = test.producer() if test is not None else None
+        if test is body.inputs[1] or _number(op, test) == 1:
+            continue
+        if node is not None and node.op_type == "And":
+            tests += map(_strip, node.inputs)
+            continue
+        if node is None or node.op_type != "Less" or _strip(node.inputs[0]) not in nexts:
+            return []
+        limit = _strip(node.inputs[1])
+        index = body.inputs.index(limit) if limit in body.inputs else None
+        if index is not None and _strip(body.outputs[index - 1]) is not limit:
+            return []
+        bounds.append((node, 1) if index is None else (op.node, index))
+    return bounds
+
+
+@rule("Loop")
+def loop(op: Site) -> None:
+    body = op.attr("body")
+    counters = _counters(op, body)
+    bounds = _bounds(op, body, list(counters.values()))
+    numbers = {bound: _number(op, bound[0].inputs[bound[1]]) for bound in bounds}
+    trips = op.unknown()
+    outer = [index for node, index in bounds if node is op.node]
+    if sizes := [s for index in outer for s in op.entries(index) if s.number is None]:
+        trips = Dim(sizes[0])
+    elif numbers and None not in numbers.values():
+        count = int(min(n for n in numbers.values() if n is not None))
+        if count < 2**31 - 1:
+            trips = op.maybe_baked(count)
+            op.note(TripCount(trips, [b for b in bounds if numbers[b] == count]))
+    op.analysis.tensors[body.inputs[1]] = Tensor(())
+    for counter in counters:
+        op.analysis.tensors[counter] = Tensor((), counts=trips)
+    states = list(range(2, len(op.node.inputs)))
+    _run_body(op, body, states, 2, 1)
+    for index, shape in list(enumerate(_shapes(op, body)[1:]))[len(states) :]:
+        op.results[index] = Tensor(None if shape is None else (trips, *shape))
+
+
+@rule("Optional OptionalGetElement")
+def optional(op: Site) -> None:
+    op.output(op.along(0))
+
+
+@rule("OptionalHasElement SequenceLength")
+def presence(op: Site) -> None:
+    op.output([]).origin = Origin.DATA
+
+
+@rule("SequenceEmpty SequenceInsert")
+def sequence(op: Site) -> None:
+    op.results[0] = Tensor(element=op.shape(1) if op.has(1) else None)
+
+
+@rule("ConcatFromSequence")
+def concat_from_sequence(op: Site) -> None:
+    element, stacks = op.tensor(0).element, op.attr("new_axis", 0)
+    if element is None:
+        raise UnderivableError
+    axis = op.axis(op.attr("axis"), len(element) + stacks)
+    op.output([*element[:axis], op.unknown(), *element[axis + 1 - stacks :]])
+
+
+@rule("Scan")
+def scan(op: Site) -> None:
+    body, count = op.attr("body"), op.attr("num_scan_inputs")
+    states = list(range(len(op.node.inputs) - count))
+    if op.opset < 9:
+        raise UnderivableError
+    steps: Dim | None = None
+    for index, axis in enumerate(op.attr("scan_input_axes") or [0] * count, len(states)):
+        dims = list(op.shape(index))
+        dim = dims.pop(axis)
+        steps = dim if steps is None else op.equal(steps, dim)
+        op.analysis.tensors[body.inputs[index]] = Tensor(tuple(dims))
+    assert steps is not None
+    op.across([steps])
+    _run_body(op, body, states, 0, 0)
+    stacked = _shapes(op, body)[len(states) :]
+    for k, shape in enumerate(stacked):
+        op.results[len(states) + k] = Tensor()
+        if shape is not None:
+            axis = op.axis((op.attr("scan_output_axes") or [0] * len(stacked))[k], len(shape) + 1)
+            op.output([*shape[:axis], steps, *shape[axis:]], len(states) + k)

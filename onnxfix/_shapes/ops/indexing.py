@@ -1,0 +1,243 @@
+"""Operators that read or write at indices."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxfix._rewrite.expr import (
+    Expr,
+    Result,
+    arange,
+    call,
+    sizes,
+)
+from onnxfix._shapes.analysis import How, Lane, Origin
+from onnxfix._shapes.lift import Lift, Row
+from onnxfix._shapes.ops.slicing import NEAR
+from onnxfix._shapes.registry import lifts, rule
+from onnxfix._shapes.site import Site, Turn, UnderivableError
+from onnxfix._sizes.algebra import Kind, Size
+from onnxfix._sizes.dims import Dim
+
+
+def _indexed(op: Site, dim: Dim, component: int | None = None) -> None:
+    """Input 1 holds positions along `dim` of input 0."""
+    indices = op.tensor(1)
+    op.indexes(1, dim, component)
+    op.across([dim], How.CUT)
+    if op.repairing and indices.origin is Origin.CONSTANT and not dim.static:
+        op.later(Turn.CUTS, lambda: _settle_cover(op, dim, component), after=dim)
+    if component is not None:
+        return
+    if op.repairing and indices.among is not None and indices.among.traced == dim.traced:
+        op.equal(dim, indices.among)
+    if indices.counts is not None and (not op.repairing or indices.counts.traced == dim.traced):
+        if not dim.static and not indices.counts.size.has(Kind.DATA):
+            op.equal(dim, indices.counts)
+    elif indices.peak is not None:
+        op.at_least(dim.size, indices.peak + 1)
+    elif indices.sizes is not None and not op.repairing:
+        for size in op.entries(1):
+            op.at_least(dim.size, size + 1)
+    elif indices.value is not None and indices.value.size and not op.repairing:
+        op.at_least(dim.size, max(int(indices.value.max()) + 1, -int(indices.value.min())))
+
+
+def _settle_cover(op: Site, dim: Dim, component: int | None) -> None:
+    """Evenly spaced indices that run through a whole axis are as many as fit in it."""
+    size, table = op.solver.size(dim.size), op.tensor(1).value
+    if table is None or not table.size:
+        return
+    table = table if component is None else table[..., component]
+    runs = []
+    for axis, count in enumerate(op.shape(1)[: table.ndim]):
+        steps = np.unique(np.diff(table, axis=axis))
+        if len(steps) == 1 and steps[0]:
+            runs.append((abs(int(steps[0])), count))
+    step, count = max(runs, key=lambda r: (r[0], r[1].traced), default=(0, Dim.of(0)))
+    spare = size.traced - step * count.traced
+    if size.has(Kind.MAYBE_BAKED) and count.size.has(Kind.FREE) and abs(spare) <= NEAR:
+        if op.node.op_type.startswith("Scatter"):  # into a tensor that was made for the purpose
+            op.equal(dim, count.size * step + spare)
+    elif size.has(Kind.FREE) and count.size.has(Kind.MAYBE_BAKED):
+        first = int(table.max()) - (count.traced - 1) * step
+        if 0 <= table.min() < step and table.max() + step >= size.traced:
+            op.equal(count, dim if (first, step) == (0, 1) else (size - first - 1) // step + 1)
+
+
+@rule("Gather")
+def gather(op: Site) -> None:
+    shape = op.shape(0)
+    axis = op.axis(op.attr("axis", 0), len(shape))
+    _indexed(op, shape[axis])
+    axes = op.along(0, skip=[axis])
+    op.output([*axes[:axis], *op.along(1), *axes[axis + 1 :]])
+
+
+@lifts("Gather", inputs=2)
+def lift_gather(lift: Lift) -> None:
+    rank, picks = len(lift.row(0)), len(lift.row(1))
+    axis = lift.attr("axis", 0) % rank
+    if 1 not in lift.batched:
+        lift.edit.attributes["axis"] = axis + 1
+        return
+    if 0 not in lift.batched:
+        order = [axis, *range(axis), *range(axis + 1, rank + picks)]
+        lift.edit.results = {0: call("Transpose", Result(), perm=order)} if axis else {}
+        return
+    data = lift.batched[0]
+    if axis:
+        data = call(
+            "Transpose", data, perm=[0, axis + 1, *(a + 1 for a in range(rank) if a != axis)]
+        )
+    indices = call("Unsqueeze", call("Cast", lift.batched[1], to=7), axes=[picks + 1])
+    picked = call("GatherND", data, _with_rows(lift, indices, (*lift.row(1), Size.of(1))))
+    front = range(1 + picks, 1 + picks + axis)
+    order = [0, *front, *range(1, 1 + picks), *range(1 + picks + axis, rank + picks)]
+    lift.edit.results[0] = (
+        picked if order == sorted(order) else call("Transpose", picked, perm=order)
+    )
+
+
+def _with_rows(lift: Lift, indices: Expr, shape: Row) -> Expr:
+    """Index tuples, each led by the number of its row."""
+    rows = arange(lift.batch, 0, len(shape) + 1)
+    return call(
+        "Concat", call("Expand", rows, sizes([lift.batch, *shape[:-1], 1])), indices, axis=-1
+    )
+
+
+@rule("GatherBlockQuantized", domain="com.microsoft")
+def gather_quantized(op: Site) -> None:
+    shape, table = op.weights(0), op.tensor(0).stored
+    if table is None or op.attr("gather_axis", 0):
+        raise UnderivableError
+    packed = 8 // op.attr("bits", 4) if table.dtype.name == "UINT8" else 1
+    op.indexes(1, shape[0])
+    op.output([*op.along(1), *shape[1:-1], shape[-1].size * packed])
+
+
+def _paired(op: Site, operands: list[int], axis: int) -> list[Lane | Dim]:
+    """The axes of the indices. Off `axis` they may be shorter than the data's, but rarely are."""
+    axes: list[Lane | Dim] = []
+    for a, (data, index) in enumerate(zip(op.shape(0), op.shape(1), strict=True)):
+        shorter = data.traced != index.traced and (op.repairing or index.static)
+        if a != axis and not shorter:
+            axes.append(op.lane(*((operand, a) for operand in operands)))
+            continue
+        if a != axis:
+            op.across([data], How.CUT)
+            op.at_least(data.size, index.size)
+        for operand in operands[2:]:
+            op.equal(index, op.shape(operand)[a])
+        axes.append(index)
+    return axes
+
+
+@rule("GatherElements")
+def gather_elements(op: Site) -> None:
+    shape = op.shape(0)
+    axis = op.axis(op.attr("axis", 0), len(shape))
+    _indexed(op, shape[axis])
+    axes = _paired(op, [0, 1], axis)
+    axes[axis] = op.lane((1, axis))
+    op.output(axes)
+
+
+@rule("ScatterElements Scatter")
+def scatter_elements(op: Site) -> None:
+    shape = op.shape(0)
+    axis = op.axis(op.attr("axis", 0), len(shape))
+    _indexed(op, shape[axis])
+    axes = _paired(op, [0, 1, 2], axis)
+    op.output(a if isinstance(a, Lane) else dim for a, dim in zip(axes, shape, strict=True))
+
+
+@lifts("GatherElements ScatterElements Scatter", inputs=3)
+def lift_elements(lift: Lift) -> None:
+    lift.shift_axis(0)
+    lift.repeat_inputs()
+
+
+def _depth(op: Site) -> int:
+    last = op.shape(1)[-1]
+    if last.size.has(Kind.FREE, Kind.DATA):
+        raise UnderivableError
+    return op.fix(last).traced
+
+
+@rule("GatherND")
+def gather_nd(op: Site) -> None:
+    shape, shared, depth = op.shape(0), op.attr("batch_dims", 0), _depth(op)
+    for component, dim in enumerate(shape[shared : shared + depth]):
+        _indexed(op, dim, component)
+    lanes = [op.lane((0, a), (1, a)) for a in range(shared)]
+    rest = range(shared, len(op.shape(1)) - 1)
+    lanes += [op.lane((1, a)) for a in rest] if not shared else []
+    picked = [] if not shared else [op.shape(1)[a] for a in rest]
+    op.output([*lanes, *picked, *(op.lane((0, a)) for a in range(shared + depth, len(shape)))])
+
+
+@rule("ScatterND")
+def scatter_nd(op: Site) -> None:
+    shape, depth = op.shape(0), _depth(op)
+    picked = op.shape(1)[:-1]
+    for component, dim in enumerate(shape[:depth]):
+        _indexed(op, dim, component)
+    for index, update in zip(picked, op.shape(2), strict=False):
+        op.equal(index, update)
+    tail = range(depth, len(shape))
+    op.output([*shape[:depth], *(op.lane((0, a), (2, a - depth + len(picked))) for a in tail)])
+
+
+@lifts("GatherND ScatterND", inputs=3)
+def lift_by_tuples(lift: Lift) -> None:
+    lift.repeat_inputs()
+    if shared := lift.attr("batch_dims", 0):
+        lift.edit.attributes["batch_dims"] = shared + 1
+    else:
+        lift.edit.operands[1] = _with_rows(lift, lift.full(1), lift.row(1))
+
+
+@rule("NonZero")
+def non_zero(op: Site) -> None:
+    op.across(op.shape(0))
+    op.output([max(len(op.shape(0)), 1), op.unknown()])
+
+
+@rule("Unique")
+def unique(op: Site) -> None:
+    shape, axis, count = list(op.shape(0)), op.attr("axis"), op.unknown()
+    op.across(shape)
+    for index in range(4):
+        op.output([op.unknown() if index == 2 else count], index)
+    if axis is not None:
+        shape[axis] = count
+        op.output(shape)
+
+
+@rule("NonMaxSuppression")
+def non_max_suppression(op: Site) -> None:
+    boxes, scores = op.shape(0), op.shape(1)
+    op.across([op.equal(boxes[0], scores[0]), op.equal(boxes[1], scores[2])])
+    op.output([op.unknown(), 3])
+
+
+@rule("Compress")
+def compress(op: Site) -> None:
+    shape = list(op.shape(0))
+    op.across(op.shape(1))
+    if op.attr("axis") is None:
+        op.output([op.unknown()])
+    else:
+        shape[op.attr("axis")] = op.unknown()
+        op.output(shape)
+
+
+@rule("RoiAlign")
+def roi_align(op: Site) -> None:
+    shape = op.shape(0)
+    op.indexes(2, shape[0])
+    op.across(shape[:1], How.CUT)
+    height, width = op.attr("output_height", 1), op.attr("output_width", 1)
+    op.output([op.lane((1, 0), (2, 0)), op.lane((0, 1)), height, width])

@@ -1,0 +1,318 @@
+"""Slice and Split, whose cut points may count from the start, from the end, or be a size."""
+
+from __future__ import annotations
+
+import itertools
+from fractions import Fraction
+
+import numpy as np
+
+from onnxfix._rewrite.expr import (
+    cast,
+    sizes,
+)
+from onnxfix._shapes.analysis import How, Lane, Origin
+from onnxfix._shapes.facts import EvenSplit, TableCut
+from onnxfix._shapes.lift import Lift, shifted
+from onnxfix._shapes.registry import lifts, rule
+from onnxfix._shapes.site import Site, Turn, UnderivableError
+from onnxfix._sizes.algebra import Kind, Size, ceil_div, minimum
+from onnxfix._sizes.dims import Dim, joined
+
+HUGE = 2**31 - 1  # exporters write this, or more, for "to the end"
+NEAR = 2  # an offset this small is taken to be meant as written
+SMALL = 4  # a size up to this equals another by chance too often
+
+
+@rule("Slice")
+def slice_(op: Site) -> None:
+    shape = op.shape(0)
+    starts, ends = op.entries(1, "starts"), op.entries(2, "ends")
+    cut = [op.axis(axis, len(shape)) for axis in op.ints(3, "axes") or range(len(starts))]
+    steps = op.ints(4) or [1] * len(starts)
+    axes = op.along(0, skip=cut)
+    new_starts, new_ends = list(starts), list(ends)
+    for k, (axis, step) in enumerate(zip(cut, steps, strict=True)):
+        dim = shape[axis]
+        if op.tensor(0).origin is Origin.DATA:
+            op.hinges_on(dim)
+        if step < 0:
+            axes[axis], new_starts[k], new_ends[k] = _backward(op, dim, starts[k], ends[k], -step)
+            continue
+        if op.repairing and op.tensor(0).origin is not Origin.DATA and _is_table(dim):
+            found = _from_table(op, dim, starts[k], ends[k], step)
+            if found is not None:
+                axes[axis], new_starts[k], new_ends[k] = found
+                continue
+        first = starts[k]
+        if not 0 < (first.number or 0) < min(step, dim.traced):  # else it is the stride's phase
+            first, new_starts[k] = _point(op, dim, starts[k], f"start{axis}")
+        last, new_ends[k] = _point(op, dim, ends[k], f"end{axis}", step)
+        if first == 0 and last == dim.size and step == 1:
+            if new_starts[k] != 0:  # counted from the end, so it would not span a longer axis
+                continue
+            axes[axis] = lane = op.lane((0, axis))
+            lane.entry = None if ends[k].traced >= HUGE else (2, k)
+            continue
+        axes[axis] = length = _between(dim, first, last, step)
+        if length.traced > 0:
+            op.at_least(length.size, 1)
+        op.across([dim], How.CUT)
+    op.operand(1, starts, new_starts, attribute=("starts", 10))
+    op.operand(2, ends, new_ends, attribute=("ends", 10))
+    op.output(axes)
+
+
+@lifts("Slice")
+def lift_slice(lift: Lift) -> None:
+    axes = shifted(lift.ints(3, "axes") or list(range(len(lift.entries(1)))))
+    if lift.opset < 10:
+        lift.edit.attributes["axes"] = axes
+    else:
+        starts = lift.analysis.operand(lift.node, 1).value
+        dtype = np.int64 if starts is None else starts.dtype
+        lift.edit.operands[3] = cast(sizes(axes), np.int64, dtype)
+
+
+def _is_table(dim: Dim) -> bool:
+    return not dim.size.has(Kind.FREE, Kind.OPAQUE, Kind.DATA)
+
+
+def _between(dim: Dim, first: Size, last: Size, step: int) -> Dim:
+    edges = list(itertools.accumulate((part.size for part in dim.parts), initial=Size.of(0)))
+    if step == 1 and dim.parts and first in edges and last in edges:
+        return joined(dim.parts[edges.index(first) : edges.index(last)])
+    length = ceil_div(last - first, step)
+    return Dim.of(0) if length.number is not None and length.number < 0 else Dim(length)
+
+
+def _literal(dim: Dim, stored: Size, is_end: bool) -> Size:
+    """The position that the runtime makes of `stored`."""
+    if stored.number is not None and abs(stored.number) >= HUGE:
+        return dim.size if stored.number > 0 else Size.of(0)
+    if stored.traced < 0 and not stored.has(Kind.DATA):
+        return (
+            dim.size + stored
+            if is_end and not dim.static
+            else dim.size - minimum(-stored, dim.size)
+        )
+    return minimum(stored, dim.size) if is_end or dim.static else stored
+
+
+def _point(op: Site, dim: Dim, stored: Size, topic: str, step: int = 0) -> tuple[Size, Size]:
+    """A cut point as a position, and as the operand should spell it. Ends pass their `step`."""
+    number, whole = stored.number, dim.traced
+    steady = number is None or number == 0 or abs(number) >= HUGE or dim.static
+    known = all(symbol.recorded and symbol.kind is not Kind.DATA for symbol in dim.size.symbols)
+    if number is None or steady or not op.repairing or not known or abs(number) > whole:
+        return _literal(dim, stored, step > 0), stored
+    if number == whole or (number == -whole and whole > NEAR):
+        if dim.size.has(Kind.FREE) and not dim.parts:
+            message = f"the slice spans all {whole} of {dim.size}"
+            likely = whole > NEAR or dim.size == op.analysis.reading.batch
+            if not takes_whole(op, message, likely, topic):
+                return _literal(dim, stored, step > 0), stored
+        return (dim.size, dim.size) if number > 0 else (Size.of(0), Size.of(0))
+    if number < 0:
+        back = -number if number == -1 else _from_end(op, dim, -number, topic)
+        return dim.size - back, -Size.of(back)
+    position = cut_point(op, dim, number, topic)
+    return position, position
+
+
+def takes_whole(op: Site, message: str, likely: bool, topic: str = "") -> bool:
+    """Whether a node that took all of an axis at export is to take all of it at any size."""
+    options, default = ["whole", "fixed"], "whole" if likely else None
+    choice = op.choices.ask("whole-slice", op.node, message, options, default=default, topic=topic)
+    return choice == "whole"
+
+
+def _from_end(op: Site, dim: Dim, count: int, topic: str) -> Size:
+    tails = itertools.accumulate(part.size for part in reversed(dim.parts))
+    tail = next((size for size in tails if size.traced == count), None)
+    if tail is not None and (count > SMALL or tail.number is not None):
+        return tail
+    back = op.maybe_baked(count)
+
+    def settle() -> None:
+        if op.solver.size(back.size).has(Kind.MAYBE_BAKED):
+            options = {"fixed": Size.of(count)}
+            options |= {} if tail is None else {str(tail): tail}
+            if count > NEAR:
+                options |= {str(s): s for s in _related(op, op.solver.size(dim.size), count)}
+            _choose(op, back, options, f"the last {count} of {dim.size} are meant", topic)
+
+    op.later(Turn.CUTS, settle, after=dim)
+    return back.size
+
+
+def cut_point(op: Site, dim: Dim, number: int, topic: str) -> Size:
+    """What the position `number` along `dim` stands for."""
+    if (found := _at_part(dim, number)) is not None:
+        return found
+    position = op.maybe_baked(number, unit=True)
+    op.later(
+        Turn.CUTS, lambda: _settle_point(op, op.solver.resolve(dim), position, topic), after=dim
+    )
+    return position.size
+
+
+def _at_part(dim: Dim, number: int) -> Size | None:
+    """The position where it is the border of a concatenated part, or lies in a static one."""
+    offset = Size.of(0)
+    for part in dim.parts:
+        if number == offset.traced + part.traced:
+            return offset + part.size
+        if number < offset.traced + part.traced:
+            return offset + (number - offset.traced) if part.static else None
+        offset += part.size
+    return None
+
+
+def _related(op: Site, size: Size, traced: int) -> list[Size]:
+    return [s for s in op.analysis.candidates(traced) if set(s.symbols) <= set(size.symbols)]
+
+
+def _settle_point(op: Site, dim: Dim, position: Dim, topic: str) -> None:
+    number, whole, size = position.traced, dim.traced, dim.size
+    if not op.solver.size(position.size).has(Kind.MAYBE_BAKED):
+        return
+    if not size.has(Kind.FREE, Kind.OPAQUE):
+        op.fix(position)
+        return
+    if (found := _at_part(dim, number)) is not None:
+        op.equal(position, found)
+        return
+    share = Fraction(number, whole)
+    options = {"start": Size.of(number), "end": size - (whole - number)}
+    if share.denominator <= 4:
+        options["share"] = size * share.numerator // share.denominator
+    related = _related(op, size, number)
+    options |= {str(s): s for s in related if s not in options.values()}
+    default = None
+    if max(number, whole - number) <= NEAR:
+        default = None  # close to both ends
+    elif related and number > NEAR and options["end"] not in related:
+        default = next((str(s) for s in related if s.symbol and str(s) in options), None)
+    elif 2 * number < whole and (number <= NEAR or (4 * number < whole and not related)):
+        default = "start"
+    elif 2 * number > whole + 1 and (whole - number <= NEAR or options["end"] in related):
+        default = "end"
+    elif "share" in options and size.divide(share.denominator) is not None:
+        default = "share"
+    _choose(op, position, options, f"{size} is cut at {number} of {whole}", topic, default)
+
+
+def _choose(
+    op: Site,
+    unknown: Dim,
+    options: dict[str, Size],
+    text: str,
+    topic: str,
+    default: str | None = None,
+) -> None:
+    """Settle `unknown` as the option that fits what is known of it, and ask if several do."""
+    fitting = op.fitting(unknown, options)
+    choice = next(iter(fitting))
+    if len(fitting) > 1:
+        message = f"{text}, which could mean {' or '.join(map(str, fitting.values()))}"
+        default = default if default in fitting else None
+        choice = op.choices.ask(
+            "ambiguous-cut", op.node, message, list(fitting), default=default, topic=topic
+        )
+    op.equal(unknown, fitting[choice])
+
+
+def _from_table(
+    op: Site, dim: Dim, start: Size, end: Size, step: int
+) -> tuple[Dim, Size, Size] | None:
+    """A cut from a constant, whose length its consumers settle: `table[:T]` or `table[-T:]`."""
+    whole = dim.traced
+    if start.number is None or end.number is None:
+        return None
+    first, last, _ = slice(start.number, end.number).indices(whole)
+    if last - first < 2 or (first <= NEAR and whole - last <= NEAR and not dim.static):
+        return None
+    if first <= NEAR and end.number >= HUGE:
+        return None
+    length = op.maybe_baked(len(range(first, last, step)))
+    growth = (length.size - length.traced) * step
+    if first <= NEAR:
+        bounds = (
+            Size.of(first) if first else start,
+            end + growth if end.number == last else last + growth,
+        )
+    elif last == whole:
+        bounds = start - growth, end
+    elif first + last == whole:
+        bounds = first - growth // 2, last + growth // 2
+    else:
+        return Dim.of(length.traced), start, end
+    op.at_least(Size.of(whole), length.size * step + (first if first <= NEAR else 0) - step + 1)
+    op.note(TableCut(length.size, whole))
+    op.fix(dim)
+    return length, *bounds
+
+
+def _backward(op: Site, dim: Dim, start: Size, end: Size, step: int) -> tuple[Dim, Size, Size]:
+    if start.number is None or end.number is None:
+        raise UnderivableError
+    if dim.static:
+        return Dim.of(len(range(dim.traced)[start.number : end.number : -step])), start, end
+    if op.repairing and start.number >= dim.traced - 1:
+        start = start if start.traced >= HUGE else Size.of(-1)
+    if op.repairing and -HUGE < end.number < -dim.traced:
+        end = Size.of(-HUGE)
+    first = dim.size + start if start.traced < 0 else dim.size - 1
+    if 0 <= start.traced < HUGE:
+        first = minimum(start, first)
+    last = end if end.traced >= 0 else dim.size + end if end.traced > -HUGE else Size.of(-1)
+    op.across([dim], How.CUT)
+    return Dim(ceil_div(first - last, step)), start, end
+
+
+@rule("Split")
+def split(op: Site) -> None:
+    shape, count = op.shape(0), len(op.results)
+    axis = op.axis(op.attr("axis", 0), len(shape))
+    dim = shape[axis]
+    axes: list[Lane | Dim] = op.along(0, skip=[axis] if count > 1 else [])
+    lengths = _split_lengths(op, dim, count)
+    if count > 1:
+        op.across([dim], How.CUT)
+    for index, length in enumerate(lengths):
+        if count > 1:
+            axes[axis] = length
+        op.output(axes, index)
+
+
+@lifts("Split")
+def lift_split(lift: Lift) -> None:
+    lift.shift_axis(0)
+
+
+def _split_lengths(op: Site, dim: Dim, count: int) -> list[Dim]:
+    if not op.has(1) and op.attr("split") is None:
+        even = len(dim.parts) == count and len({part.traced for part in dim.parts}) == 1
+        if even and op.repairing and len(set(dim.parts)) > 1:
+            op.note(EvenSplit(dim.parts))
+            return list(dim.parts)
+        length = ceil_div(dim.size, count) if op.opset >= 18 else dim.size // count
+        if op.opset < 18:
+            op.solver.require(length * count, dim.size, True, op.node)
+        lengths = [Dim(length)] * (count - 1) + [Dim(dim.size - length * (count - 1))]
+        op.at_least(lengths[-1].size, 1)
+        return lengths
+    stored = op.entries(1, "split")
+    if op.repairing and not dim.static and all(size.number for size in stored):
+        edges = list(itertools.accumulate(size.traced for size in stored))
+        points = [cut_point(op, dim, edge, f"cut{k}") for k, edge in enumerate(edges[:-1])]
+        bounds = itertools.pairwise([Size.of(0), *points, dim.size])
+        lengths = [_between(dim, first, last, 1) for first, last in bounds]
+        for part in lengths:
+            op.at_least(part.size, 1)
+    else:
+        lengths = [Dim(size) for size in stored]
+        op.equal(dim, sum(stored, Size.of(0)))
+    op.operand(1, stored, [length.size for length in lengths], attribute=("split", 13))
+    return lengths

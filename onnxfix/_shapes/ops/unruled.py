@@ -1,0 +1,52 @@
+"""The fallback for a node that no rule derives: go by the shapes that the runtime showed."""
+
+from __future__ import annotations
+
+from onnxfix._shapes.analysis import Lane, Origin
+from onnxfix._shapes.site import Site
+from onnxfix._sizes.algebra import Kind
+from onnxfix._sizes.dims import Dim
+
+
+def observed(op: Site) -> None:
+    """Guess that rows run along axis 0, and that an axis which kept its size is the same axis.
+
+    Nothing rests on the guess alone: the final check compares these shapes, and the values, with
+    real runs at new sizes.
+    """
+    for result in op.results:
+        result.origin = Origin.DATA
+    shapes = {
+        index: op.shape(index)
+        for index in op.present()
+        if op.tensor(index).shape and op.tensor(index).origin is not Origin.CONSTANT
+    }
+    seen = [op.analysis.reading.observed.get(value.name or "") for value in op.node.outputs]
+    if not shapes or all(shape is None for shape in seen):
+        return
+    first = next(iter(shapes.values()))
+    rows = [
+        index
+        for index in op.present()
+        if (shape := op.tensor(index).shape)
+        and shape[0].traced == first[0].traced
+        and (
+            index in shapes or (1 < len(shape) <= len(first) and shape[1].traced == first[1].traced)
+        )
+    ]
+    lane = op.lane(*((index, 0) for index in rows))
+    for index, numbers in enumerate(seen):
+        if numbers is not None:
+            axes: list[Lane | Dim] = [_like(op, shapes, a, n) for a, n in enumerate(numbers)]
+            if numbers and numbers[0] == first[0].traced:
+                axes[0] = lane
+            op.output(axes, index)
+
+
+def _like(op: Site, shapes: dict[int, tuple[Dim, ...]], axis: int, number: int) -> Dim:
+    aligned = [shape[axis] for shape in shapes.values() if axis < len(shape)]
+    free = [dim for shape in shapes.values() for dim in shape[1:] if dim.size.has(Kind.FREE)]
+    for dim in (*aligned, *free):
+        if dim.traced == number:
+            return dim
+    return op.unknown(number) if any(dim in free for dim in aligned) else Dim.of(number)

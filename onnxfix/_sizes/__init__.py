@@ -1,0 +1,1 @@
+"""Symbolic sizes, the equations between them, and the limits that those leave."""

@@ -1,0 +1,110 @@
+"""Tell the limits of an architecture from sizes that were baked, by trying numbers.
+
+"A multiple of 32" holds again and again as an axis grows, and "at most 512" holds over a wide
+range. A baked size holds at one value, or at the few that a stride rounds to it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxfix._results import Limits
+from onnxfix._sizes.algebra import Kind, Pair, Size, Symbol
+from onnxfix._sizes.solver import Condition
+
+DENSE = 4096  # every size up to here is tried, and as many around the traced one
+LARGEST = 1 << 24
+COMPOSITE = 2**7 * 3 * 5 * 7
+
+
+def holds(conditions: Iterable[Condition], values: Mapping[Symbol, Any]) -> Any:
+    result: Any = True
+    for gap, equal in {(c.gap, c.equal) for c in conditions}:
+        value = gap.evaluate(values)
+        result = result & (value == 0 if equal else value >= 0)
+    return result
+
+
+def _grid(symbol: Symbol) -> np.ndarray:
+    around = np.arange(max(symbol.traced - DENSE, 1), symbol.traced + DENSE)
+    return np.union1d(np.arange(1, DENSE), around)
+
+
+def pinned(condition: Condition) -> list[Symbol]:
+    """The input axes that a condition holds to one size, or nearly."""
+    symbols = condition.gap.symbols
+    if not condition.equal:
+        return []
+    bases: list[dict[Symbol, Any]] = [{}]
+    bases += [{s: COMPOSITE * (k + 2) + r for k, s in enumerate(symbols)} for r in (0, 1)]
+    if any(holds([condition], base) for base in bases[1:]):
+        return []
+    clamps = any(isinstance(atom, Pair) and not atom.is_floor for atom in condition.gap.atoms)
+
+    def is_loose(symbol: Symbol, base: dict[Symbol, Any]) -> bool:
+        grid = _grid(symbol)
+        found = grid[holds([condition], base | {symbol: grid})]
+        if len(found) < 2:
+            return False
+        dense = 3 * np.diff(found).max() <= found[-1] - found[0]  # and not a few isolated roots
+        wide = dense and found[-1] >= 2 * found[0] + 2 and (clamps or not condition.right.number)
+        return bool(found[-1] - found[0] > DENSE // 2 or (wide and condition.left.number is None))
+
+    def is_idle(symbol: Symbol) -> bool:
+        return condition.gap.divide(Size.of(symbol)) is not None
+
+    return [s for s in symbols if not is_idle(s) and not any(is_loose(s, b) for b in bases)]
+
+
+def tie(condition: Condition) -> tuple[Symbol, Size] | None:
+    """`(axis, size)` when the condition says that one input axis follows from the others."""
+    if not condition.equal or len(condition.gap.symbols) < 2:
+        return None
+    for symbol in reversed(condition.gap.symbols):
+        line = condition.gap.linear_in(symbol)
+        size = None if line is None else (-line[1]).divide(line[0])
+        plain = size is not None and all(isinstance(atom, Symbol) for atom in size.atoms)
+        if size is not None and plain and size.has(Kind.FREE) and size.never_below(1):
+            return symbol, size
+    return None
+
+
+def limits_of(symbol: Symbol, conditions: Sequence[Condition]) -> Limits:
+    """The sizes that one axis takes while the others stay as traced."""
+    own = [c for c in conditions if symbol in c.gap.atoms]
+    if not own:
+        return Limits()
+    grid = _grid(symbol)
+    found = grid[holds(own, {symbol: grid})]
+    if not len(found):
+        return Limits(symbol.traced, symbol.traced)
+    low, top = int(found[0]), int(found[-1])
+    if low > DENSE:
+        low = _last(lambda n: not holds(own, {symbol: n}), DENSE, low) + 1
+    step = math.gcd(*np.diff(found).tolist()) or 1
+    gaps = np.diff(found[found < DENSE])
+    if len(gaps) and gaps.max() > step:
+        # Runs of sizes work, as 29..32 and 61..64 do. The multiples are stated, which is safe.
+        period = next(
+            (p for p in range(step, DENSE // 4) if _repeats(found[found < DENSE], p)), step
+        )
+        low = next(int(n) for n in found if (n - symbol.traced) % period == 0 or n == top)
+        top, step = top - (top - low) % period, period
+    most = top + step * _last(lambda k: holds(own, {symbol: top + k * step}), 0, LARGEST // step)
+    return Limits(low, None if most >= LARGEST else most, step, low % step)
+
+
+def _repeats(found: np.ndarray, period: int) -> bool:
+    return bool(np.isin(found[found + period <= found[-1]] + period, found).all())
+
+
+def _last(test: Callable[[int], Any], low: int, high: int) -> int:
+    """The last number in low..high that passes, where those that pass come first."""
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if test(middle) else (low, middle - 1)
+    return low

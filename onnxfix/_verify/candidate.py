@@ -1,0 +1,33 @@
+"""A repaired model that has not had its final check."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from onnxfix._results import Finding
+from onnxfix._shapes.analysis import ShapeAnalysis
+from onnxfix._shapes.request import Request
+from onnxfix._verify.baseline import BaselineRun
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The model, and what the checks need to know of how it was made."""
+
+    model: ir.Model
+    request: Request
+    analysis: ShapeAnalysis  # literal, with the axes of the request
+    baseline: BaselineRun | None
+    findings: tuple[Finding, ...]
+    edited: bool  # whether a node differs from the baseline's
+    trusted: bool  # whether the baseline computes what the original does
+    unbatched: ir.Model | None = None  # with the other axes free, and the batch as traced
+    ragged: Mapping[str, int] = field(default_factory=dict)  # see `looped_batch`
+
+    @property
+    def as_it_came(self) -> bool:
+        """Whether neither a node nor an axis has changed."""
+        return not self.edited and all(axis.declared for axis in self.request.axes.values())

@@ -1,0 +1,136 @@
+"""What the stages of one repair share."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfix._findings import Choices
+from onnxfix._graphs import real_inputs
+from onnxfix._options import Options
+from onnxfix._shapes.analysis import Reading, ShapeAnalysis
+from onnxfix._shapes.facts import Unruled
+from onnxfix._shapes.registry import operator_of
+from onnxfix._shapes.request import Binding, Request
+from onnxfix._shapes.roles import input_roles
+from onnxfix._shapes.walk import Recogniser, analyse
+from onnxfix._verify.feeds import STYLES, Sampler
+from onnxfix._verify.runner import Outputs, Runner, StagedModel
+from onnxfix._verify.runtime import RunError
+
+logger = logging.getLogger("onnxfix")
+
+
+@dataclass
+class Job:
+    """The options, the runtime and the inputs to try."""
+
+    options: Options
+    runner: Runner
+    samples: Mapping[str, np.ndarray]
+    expected: Mapping[str, np.ndarray]
+    on_progress: Callable[[str], None]
+    sampler: Sampler | None = None
+    _observed: dict[tuple[Any, ...], dict[str, tuple[int, ...]]] = field(default_factory=dict)
+    _last: tuple[ir.Model, Request, ShapeAnalysis] | None = None
+
+    def progress(self, step: str) -> None:
+        logger.debug("%s", step)
+        self.on_progress(step)
+
+    def feed(self, binding: Binding, sizes: Mapping[str, int], seed: int = 0) -> dict[str, Any]:
+        assert self.sampler is not None
+        every = {symbol.name: size for symbol, size in binding.at(sizes).items()}
+        return self.sampler.feed(binding.shapes(sizes), every, seed)
+
+    def analyse(
+        self,
+        model: ir.Model,
+        request: Request,
+        choices: Choices | None = None,
+        recognisers: Sequence[Recogniser] = (),
+    ) -> ShapeAnalysis:
+        """Analyse `model`. Where no rule gives a shape, the runtime is asked for it.
+
+        The last literal analysis is kept, since several passes in a row may change nothing.
+        """
+        literal = choices is None and not recognisers
+        if literal and self._last and self._last[0] is model and self._last[1] == request:
+            return self._last[2]
+        binding = request.bind()
+        observed = self._observed.setdefault((model, *binding.shapes({}).values()), {})
+        reading = Reading(binding, choices, observed)
+        analysis = analyse(model, reading, recognisers)
+        if self.sampler is None:
+            budget = self.options.budget.check_memory
+            self.sampler = Sampler(real_inputs(model), input_roles(analysis), budget, self.samples)
+        for first_round in (True, False):
+            names = _unobserved(analysis, first_round)
+            if names and self.options.verify and self._observe(model, binding, names, observed):
+                if choices is not None:
+                    choices.findings.clear()
+                analysis = analyse(model, reading, recognisers)
+                roles = input_roles(analysis) | dict(self.sampler.roles)
+                self.sampler = replace(self.sampler, roles=roles)
+        if literal:
+            self._last = model, request, analysis
+        return analysis
+
+    def _observe(
+        self, model: ir.Model, binding: Binding, names: list[str], into: dict[str, tuple[int, ...]]
+    ) -> bool:
+        try:
+            results = self.first_run(self.runner.exposing(model, names), binding)[1]
+        except RunError:
+            return False
+        for name, result in zip(names, results, strict=True):
+            if isinstance(result, np.ndarray):
+                into[name] = result.shape
+            elif isinstance(result, list) and all(isinstance(item, dict) for item in result):
+                into[name] = (len(result),)  # ZipMap: one map for each row
+        return True
+
+    def first_run(self, staged: StagedModel, binding: Binding) -> tuple[dict[str, Any], Outputs]:
+        """Run at the traced sizes, and from then on use the kind of inputs that worked."""
+        assert self.sampler is not None
+        start, runs, errors = self.sampler, [], []
+        for style in STYLES[STYLES.index(start.style) :]:
+            self.sampler = replace(start, style=style)
+            try:
+                feed = self.feed(binding, {})
+                runs.append((self.sampler, feed, self.runner.run(staged, feed)))
+            except RunError as error:
+                errors.append(error)
+                if error.kind != "run":
+                    break
+                continue
+            if len(runs) > 1 or not any(map(_has_nan, runs[-1][2])):
+                break
+        if not runs:
+            self.sampler = start
+            raise errors[0]
+        self.sampler, feed, outputs = runs[0] if any(map(_has_nan, runs[-1][2])) else runs[-1]
+        return feed, outputs
+
+
+def _has_nan(result: Any) -> bool:
+    return (
+        isinstance(result, np.ndarray) and result.dtype.kind == "f" and bool(np.isnan(result).any())
+    )
+
+
+def _unobserved(analysis: ShapeAnalysis, causes_only: bool) -> list[str]:
+    names = []
+    for node in analysis.facts(Unruled):
+        blind = any(v is not None and analysis.tensors[v].shape is None for v in node.inputs)
+        follows = blind and operator_of(node).shape is not None
+        if node.graph is analysis.model.graph and not (causes_only and follows):
+            names += [
+                v.name for v in node.outputs if v.name and v.name not in analysis.reading.observed
+            ]
+    return names

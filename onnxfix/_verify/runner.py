@@ -1,0 +1,94 @@
+"""Run copies of a model so that their results can be compared."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxfix._files import Document
+from onnxfix._rewrite.tidy import drop_unused
+from onnxfix._verify.compare import Tolerance
+from onnxfix._verify.runtime import RunError, Runtime
+
+Feed = Mapping[str, Any]
+Outputs = list[Any]
+SEEDED = ("Bernoulli", "Multinomial")
+
+
+@dataclass(frozen=True)
+class StagedModel:
+    """A model, ready to run."""
+
+    model: ir.Model
+    data: bytes
+    draws: bool  # whether it draws seeded numbers, which differ in each further run of a session
+
+    @property
+    def names(self) -> list[str]:
+        return [value.name or "" for value in self.model.graph.outputs]
+
+
+@dataclass(frozen=True)
+class Runner:
+    """The runtime, and the tolerance for the model under repair."""
+
+    document: Document
+    runtime: Runtime
+    tolerance: Tolerance
+
+    def load(self, model: ir.Model) -> StagedModel:
+        draws = any(node.op_type in SEEDED for node in _nodes(model))
+        return StagedModel(model, self.document.stage(_without_noise(model)), draws)
+
+    def exposing(self, model: ir.Model, names: Sequence[str]) -> StagedModel:
+        """`model` with these values of its main graph as the outputs."""
+        model = model.clone()
+        values = {value.name: value for node in model.graph for value in node.outputs}
+        model.graph.outputs[:] = [values[name] for name in names]
+        drop_unused(model)
+        return self.load(model)
+
+    def run(self, staged: StagedModel, feed: Feed, optimize: bool = False) -> Outputs:
+        if staged.draws:
+            self.runtime.unload()
+        (result,) = self.runtime.run(staged.data, [feed], optimize=optimize)
+        if isinstance(result, RunError):
+            raise result
+        return result
+
+    def evaluate(self, staged: StagedModel, feed: Feed) -> Outputs:
+        """Run in ONNX's reference evaluator, which is slow but knows every opset."""
+        return self.runtime.evaluate(staged.data, feed)
+
+
+def _without_noise(model: ir.Model) -> ir.Model:
+    """Random operators give their mean, since a seed does not survive a change of shape."""
+    if not any(node.op_type.startswith(("Random", "Dropout", *SEEDED)) for node in _nodes(model)):
+        return model
+    model = model.clone()
+    for node in _nodes(model):
+        if node.op_type.startswith("RandomNormal"):
+            node.attributes["scale"] = ir.AttrFloat32("scale", 1e-30)
+        elif node.op_type.startswith("RandomUniform"):
+            low, high = (
+                node.attributes.get_float("low", 0.0),
+                node.attributes.get_float("high", 1.0),
+            )
+            for name in ("low", "high"):
+                node.attributes[name] = ir.AttrFloat32(name, (low + high) / 2)
+        elif node.op_type == "Dropout" and len(node.inputs) > 2:
+            node.replace_input_with(2, None)
+        elif node.op_type in SEEDED:
+            node.attributes["seed"] = ir.AttrFloat32("seed", 1.0)
+    return model
+
+
+def _nodes(model: ir.Model) -> Iterator[ir.Node]:
+    """The standard nodes whose attributes can be read, those of local functions too."""
+    for body in (model.graph, *(function.graph for function in model.functions.values())):
+        for node in body.all_nodes():
+            if not node.domain and not any(a.is_ref() for a in node.attributes.values()):
+                yield node

@@ -1,0 +1,68 @@
+"""`rules=[...]`: the caller's own rewrite rules go through the checked loop."""
+
+import numpy as np
+import pytest
+from onnxscript.rewriter import RewriteRule, RewriteRuleSet
+
+import onnxfix
+from tests.helpers import assert_answers, evidence, graph, operators, refusal, weights
+
+X = weights(3, 2, 3)
+DOUBLE_NEG = RewriteRule(lambda op, x: op.Neg(op.Neg(x)), lambda op, x: op.Identity(x), name="negs")
+NO_RELU = RewriteRule(lambda op, x: op.Relu(x), lambda op, x: op.Abs(x))
+
+
+def model(batch=1):
+    body = "f = Reshape(x, flat)  a = Neg(f)  b = Neg(a)  [act] y = Relu(b)"
+    return graph([batch, 2, 3], body, f"float[{batch},6] y", flat=[1, 6])
+
+
+@pytest.mark.parametrize("batch", [1, "batch"])
+@pytest.mark.parametrize("rules", [[DOUBLE_NEG], DOUBLE_NEG, [RewriteRuleSet([DOUBLE_NEG])]])
+def test_a_rule_runs_first_and_the_repair_goes_on(rules, batch):
+    fixed, report = onnxfix.repair_with_report(model(batch), rules=rules)
+    assert "Neg" not in operators(fixed)
+    assert report.passes[0].checked_against == "the original, at the traced size"
+    assert evidence(report) == {"batch": "verified"}
+    assert_answers(fixed, {"x": X}, [np.maximum(X.reshape(3, 6), 0)])
+
+
+def test_a_rule_that_changes_values_is_rolled_back_and_named():
+    finding, report = refusal(model(), rules=[DOUBLE_NEG, NO_RELU])
+    assert [(run.name, run.kept) for run in report.passes] == [("negs", True), ("rules[1]", False)]
+    assert (finding.code, finding.node) == ("check-failed", "act")
+    assert "leave it out" in finding.advice
+
+
+def test_a_rule_that_matches_nothing_changes_nothing():
+    healthy = graph(["batch", 3], "y = Tanh(x)", "float[batch,3] y")
+    report = onnxfix.repair_with_report(healthy, rules=[DOUBLE_NEG])[1]
+    assert report.outcome == "unchanged"
+    assert "negs" not in [run.name for run in report.passes]
+
+
+def test_a_rule_on_a_healthy_model_is_kept():
+    healthy = graph(["batch", 2, 3], "a = Neg(x)  y = Neg(a)", "float[batch,2,3] y")
+    fixed = onnxfix.repair(healthy, rules=[DOUBLE_NEG])
+    assert operators(fixed) == ["Identity"]
+    assert_answers(fixed, {"x": X}, [X])
+
+
+def test_a_rule_may_replace_an_operator_that_the_runtime_lacks():
+    custom = graph([1, 2, 3], "y = local.Squash(x)", "float[1,2,3] y")
+    rule = RewriteRule(lambda op, x: op.Squash(x, _domain="local"), lambda op, x: op.Tanh(x))
+    fixed, report = onnxfix.repair_with_report(custom, rules=[rule])
+    assert "no answer" in report.passes[0].checked_against
+    assert_answers(fixed, {"x": X}, [np.tanh(X)])
+
+
+def test_a_rule_that_matches_its_own_result_is_stopped():
+    endless = RewriteRule(lambda op, x: op.Relu(x), lambda op, x: op.Relu(x))
+    with pytest.raises(onnxfix.InputError, match="its own result"):
+        onnxfix.repair(model(), rules=[endless])
+
+
+@pytest.mark.parametrize("rules", [3, ["Relu"], [RewriteRule]])
+def test_anything_else_is_bad_input(rules):
+    with pytest.raises(onnxfix.InputError, match="rules"):
+        onnxfix.repair(model(), rules=rules)
