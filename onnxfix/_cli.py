@@ -74,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
         dest="ranges",
         action="append",
         metavar="NAME=LO..HI",
-        help="the sizes that an axis takes",
+        help="the sizes that an axis takes; both ends are tried, and HI may be left out",
     )
     add(
         "--traced",
@@ -98,8 +98,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--ir-version", type=int, metavar="N", help="lower the IR version, for an older runtime")
 
     add = parser.add_argument_group("checks").add_argument
-    add("--inputs", metavar="FILE.npz", help="real inputs, where random ones will not do")
-    add("--expect", metavar="FILE.npz", help="the true outputs for --inputs, at a new size")
+    add("--inputs", action="append", metavar="FILE.npz", help="an example of real inputs")
+    add("--expect", action="append", metavar="FILE.npz", help="the true outputs for each --inputs")
     add("--require", choices=["verified"], help="refuse if an axis would be only inferred")
     add("--custom-ops", action="append", metavar="LIB", help="load a library of custom operators")
     add("--no-verify", dest="verify", action="store_false", help="run nothing")
@@ -141,6 +141,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = _parser().parse_intermixed_args(argv)
         with _interruptible(), _rare_collections():
             return _run(arguments, _read_options(arguments))
+    except OptionError as error:
+        name, problem = error.args
+        _complain(f"error: --{name.replace('_', '-')} {problem}")
+        return 2
     except InputError as error:
         _complain(f"error: {error}")
         return 2
@@ -162,19 +166,15 @@ def _read_options(arguments: argparse.Namespace) -> _options.Options:
     others: tuple[str | None, ...] = (
         arguments.source,
         arguments.destination,
-        arguments.inputs,
-        arguments.expect,
+        *(arguments.inputs or ()),
+        *(arguments.expect or ()),
     )
     others += (arguments.destination and f"{arguments.destination}.data",)
     if arguments.report and os.path.realpath(arguments.report) in (
         os.path.realpath(p) for p in others if p
     ):
         raise InputError(f"--report would overwrite {arguments.report}")
-    try:
-        return _options.Options.of(keywords)
-    except OptionError as error:
-        name, problem = error.args
-        raise InputError(f"--{name.replace('_', '-')} {problem}") from None
+    return _options.Options.of(keywords)
 
 
 @contextlib.contextmanager

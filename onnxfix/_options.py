@@ -17,6 +17,7 @@ from onnxfix._errors import InputError, OptionError
 DimSpec = int | str
 ShapeSpec = Sequence[DimSpec] | Mapping[int, DimSpec]
 Arrays = Mapping[str, Any] | str | os.PathLike[str]
+Range = tuple[int, int | None]  # None leaves the upper end open
 Reference = Callable[[dict[str, Any]], Any]
 T = TypeVar("T")
 
@@ -29,15 +30,15 @@ class Keywords(TypedDict, total=False):
     """The keyword arguments of `repair`; docs/reference.md explains each."""
 
     shapes: Mapping[str, ShapeSpec] | None
-    ranges: Mapping[str, tuple[int, int]] | None
+    ranges: Mapping[str, Range] | None
     traced: Mapping[str, int] | None
     batch: str | None
     assume: Mapping[str, str] | None
     require: Literal["verified"] | None
     keep_static: bool
     loop_batch: bool
-    inputs: Arrays | None
-    expect: Arrays | None
+    inputs: Arrays | Sequence[Arrays] | None
+    expect: Arrays | Sequence[Arrays] | None
     reference: Reference | None
     verify: bool
     rtol: float | None
@@ -67,15 +68,15 @@ class Options:
     """Checked options. What can only be checked against a model is checked in `request`."""
 
     shapes: Mapping[str, ShapeSpec] = field(default_factory=dict)
-    ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    ranges: Mapping[str, Range] = field(default_factory=dict)
     traced: Mapping[str, int] = field(default_factory=dict)
     batch: str | None = None
     assume: Mapping[str, str] = field(default_factory=dict)
     require: str | None = None
     keep_static: bool = False
     loop_batch: bool = False
-    inputs: Arrays | None = None
-    expect: Arrays | None = None
+    inputs: Arrays | Sequence[Arrays] | None = None
+    expect: Arrays | Sequence[Arrays] | None = None
     reference: Reference | None = None
     verify: bool = True
     rtol: float | None = None
@@ -105,9 +106,10 @@ class Options:
         for name in ("shapes", "ranges", "traced", "assume"):
             _check_option(name, isinstance(getattr(self, name), Mapping), "must be a dict, by name")
         for name, bounds in self.ranges.items():
-            pair = isinstance(bounds, Sequence) and len(bounds) == 2 and all(map(is_size, bounds))
+            pair = isinstance(bounds, Sequence) and len(bounds) == 2
+            ends = [end for end in bounds if end is not None] if pair and bounds[0] else [0]
             message = f"the range of {name!r} must be two sizes of 1 or more, the smaller first"
-            _check(pair and bounds[0] <= bounds[1], message)
+            _check(all(map(is_size, ends)) and ends[0] <= ends[-1], message)
         for name, size in self.traced.items():
             _check(is_size(size), f"the traced size of {name!r} must be 1 or more")
         for name in ("rtol", "atol"):
@@ -180,11 +182,11 @@ def parse_shape(text: str) -> tuple[str, list[DimSpec]]:
     return name, [dim if isinstance(dim, int) else str(dim) for dim in parsed]
 
 
-def parse_range(text: str) -> tuple[str, tuple[int, int]]:
-    match = re.fullmatch(rf"(.+)=\s*({_NUMBER})\s*\.\.\s*({_NUMBER})\s*", text, re.DOTALL)
-    if not match or not 1 <= int(match[2]) <= int(match[3]):
+def parse_range(text: str) -> tuple[str, Range]:
+    match = re.fullmatch(rf"(.+)=\s*({_NUMBER})\s*\.\.\s*({_NUMBER})?\s*", text, re.DOTALL)
+    if not match or not 1 <= int(match[2]) <= int(match[3] or match[2]):
         raise InputError(f"--range {text!r}: write NAME=LO..HI with 1 <= LO <= HI, such as h=1..8")
-    return match[1].strip(), (int(match[2]), int(match[3]))
+    return match[1].strip(), (int(match[2]), int(match[3]) if match[3] else None)
 
 
 def parse_traced(text: str) -> tuple[str, int]:

@@ -18,11 +18,6 @@ STYLES = {
     "inferred": "bold yellow",
     "unchecked": "bold red",
 }
-EVIDENCE = {
-    "inferred": "runs at {tried} with the predicted shapes; no independent answer covers it",
-    "verified": "at {tried}, against {against}",
-    "unchecked": "nothing was run",
-}
 LONGEST = 300
 
 
@@ -105,9 +100,26 @@ def _pass(run: PassRun) -> Line:
 
 def _axis(axis: Axis) -> Line:
     name = axis.name + (" (the batch)" if axis.batch and axis.name != "batch" else "")
-    tried, against = ", ".join(map(str, axis.tried)), " and ".join(axis.checked_against)
-    evidence = EVIDENCE[axis.evidence].format(tried=tried, against=against)
     return [
         (f"  {axis.evidence:9} ", STYLES[axis.evidence]),
-        (f"{name}: {axis.limits}; {evidence}", ""),
+        ("; ".join([f"{name}: {axis.limits}", *_evidence(axis)]), ""),
     ]
+
+
+def _evidence(axis: Axis) -> Iterator[str]:
+    def sizes(some: tuple[int, ...]) -> str:
+        return ", ".join(map(str, some))
+
+    against = " and ".join(axis.checked_against)
+    if axis.evidence == "unchecked":
+        yield "nothing was run"
+    elif axis.compared:
+        yield f"compared at {sizes(axis.compared)} with {against}"
+    elif axis.evidence == "verified":  # in a report of release 0.1
+        yield f"compared with {against}"
+    else:
+        yield f"runs at {sizes(axis.tried)} with the predicted shapes"
+    if axis.evidence == "inferred":
+        yield axis.reason or "no independent answer covers it"
+    if axis.untried:
+        yield f"not tried at {sizes(axis.untried)}, for the budget"

@@ -63,8 +63,11 @@ class Axis:
     batch: bool = False
     traced: int | None = None
     limits: Limits = Limits()
-    tried: tuple[int, ...] = ()
+    tried: tuple[int, ...] = ()  # the sizes that ran
     checked_against: tuple[str, ...] = ()
+    compared: tuple[int, ...] = ()  # the sizes at which values were held against those answers
+    untried: tuple[int, ...] = ()  # the ends of its range that the budget did not allow
+    reason: str | None = None  # why it is only inferred
 
     def accepts(self, size: int) -> bool:
         return self.limits.accepts(size)

@@ -27,4 +27,4 @@ def test_most_other_axes_are_freed_and_none_is_verified_wrongly(tmp_path):
     found = cases("all", tmp_path)
     assert sum(case["verdict"] == "right" for case in found) > len(found) // 2 > 0
     assert [case for case in found if case["verdict"] in ("crash", "broken")] == []
-    assert [c for c in found if (c["verdict"], c["evidence"]) == ("wrong", "verified")] == []
+    assert [c for c in found if c["verdict"] == "misverified"] == []

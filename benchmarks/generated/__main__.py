@@ -8,12 +8,13 @@ from pathlib import Path
 
 import onnx
 
+from . import asks
 from .choices import Choices
 from .export import trace
 from .program import draw
 from .runner import run_seeds
 from .summary import summarise
-from .trial import MODES, request, trial
+from .trial import MODES, trial
 
 
 def main() -> None:
@@ -37,7 +38,13 @@ def main() -> None:
         outcome = case.outcome
         if outcome.verdict != "right":
             print(
-                case.seed, case.mode, outcome.verdict, outcome.evidence, outcome.reason, flush=True
+                case.seed,
+                case.mode,
+                f"({case.ask})",
+                outcome.verdict,
+                outcome.evidence,
+                outcome.reason,
+                flush=True,
             )
     print(f"\n{summarise(cases)}")
     if args.json:
@@ -49,7 +56,9 @@ def show(seed: int, modes: Sequence[str]) -> None:
     model, optimiser = trace(program)
     print(f"{program}\n\noptimiser applied: {optimiser}\n{_compact(model)}", flush=True)
     for mode in modes:
-        print(f"\n{mode}: shapes={request(program, mode)}", flush=True)
+        options = asks.make(program, model, mode).options
+        shown = {name: options[name] for name in ("shapes", "ranges") if name in options}
+        print(f"\n{mode}, given {asks.name_of(program, mode)}: {shown}", flush=True)
         outcome = trial(program, model, mode)
         print(f"{outcome.verdict} {outcome.evidence} {outcome.reason}\n{outcome.details}".strip())
 

@@ -66,6 +66,8 @@ class Input:
     tensor: Tensor
     # Integer inputs take values in range(bound); the others are float32.
     bound: int | None = None
+    # Its real values are far larger than unit noise, and only they get past a threshold.
+    loud: bool = False
 
 
 @dataclass(frozen=True)
@@ -158,11 +160,13 @@ class Graph:
         self.traced[name] = self.size(LENGTHS)
         return Dim.named(name)
 
-    def new_input(self, dims: Sequence[int | Dim], bound: int | None = None) -> Tensor:
+    def new_input(
+        self, dims: Sequence[int | Dim], bound: int | None = None, loud: bool = False
+    ) -> Tensor:
         tensor = self._tensor(f"x{len(self.inputs) or ''}", dims)
         if len(self.inputs) == 4 or not all(d.fixed or str(d) in self.traced for d in tensor.dims):
             raise Unfit
-        self.inputs.append(Input(tensor, bound))
+        self.inputs.append(Input(tensor, bound, loud))
         return tensor
 
     def weight(self, *shape: int | Dim, fan_in: int = 1) -> np.ndarray:

@@ -11,11 +11,24 @@ from .choices import Choices, Unfit
 from .dims import BATCH, Dim, Sizes, shape_at
 from .graph import Graph, Node, Tensor, largest
 from .steps import KINDS, Kind
+from .steps.hidden import of_mixed_scale
 
 OPSETS = (17, 13, 18, 11, 14, 21, 23, 9)
 OPTIMISERS = ("onnxscript", "onnxsim", "onnxslim")
+ASKS = (
+    *["nothing"] * 4,
+    "reference",
+    "reference",
+    "reference and range",
+    "range up to the trace",
+    "range up to the trace",
+    "fixed size",
+    "answer at the traced size",
+    "answer at a new size",
+)
 MIN_STEPS, MAX_STEPS = 3, 15
 VOCABULARY = 11
+LOUD = 12
 # A prime above the length of either table of kinds, so that it steps through every entry.
 _STRIDE = 1009
 
@@ -54,6 +67,9 @@ class Program:
     # False where a step couples the rows, even if earlier steps happen to have made them equal.
     independent: bool
     style: Style
+    ask: str  # what the user gives besides the shapes; see `asks`
+    # An output whose last axis has one column in thousands and one below 1.
+    mixed: Tensor | None
 
     @property
     def traced(self) -> Sizes:
@@ -62,13 +78,13 @@ class Program:
     def runs_at(self, sizes: Sizes) -> bool:
         return all(holds(sizes) for holds in self.graph.conditions)
 
-    def feed(self, sizes: Sizes) -> dict[str, np.ndarray]:
-        rng = np.random.default_rng(list(sizes.values()))
+    def feed(self, sizes: Sizes, seed: int = 0) -> dict[str, np.ndarray]:
+        rng = np.random.default_rng([*sizes.values(), seed])
         feed = {}
         for x in self.graph.inputs:
             shape = shape_at(x.tensor.dims, sizes)
             feed[x.tensor.name] = (
-                rng.standard_normal(shape, np.float32)
+                rng.standard_normal(shape, np.float32) * (LOUD if x.loud else 1)
                 if x.bound is None
                 else rng.integers(x.bound, size=shape)
             )
@@ -119,11 +135,13 @@ def draw(choose: Choices, optimisers: Sequence[str] = OPTIMISERS) -> Program:
         results.append(steps[coupled_at].nodes[-1].outputs[0])
     mark = len(g.nodes)
     outputs = [_present(g, x) for x in dict.fromkeys(results)]
+    mixed = g.attempt(lambda g, _: of_mixed_scale(g, outputs[0])) if choose.one_in(8) else None
+    outputs[0] = mixed or outputs[0]
     if g.nodes[mark:]:
-        steps.append(Step("output", g.nodes[mark:]))
+        steps.append(Step("mixed_scale" if mixed else "output", g.nodes[mark:]))
     optimiser = choose.pick(optimisers) if optimisers and choose.one_in(3) else None
     style = Style(choose.one_in(2), choose.one_in(2), choose.one_in(4), choose.one_in(2), optimiser)
-    return Program(g, steps, outputs, independent, style)
+    return Program(g, steps, outputs, independent, style, choose.pick(ASKS), mixed)
 
 
 def _start(g: Graph) -> list[Step]:

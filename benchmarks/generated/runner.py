@@ -1,6 +1,7 @@
 """Trials for many seeds, in worker processes that may die or hang."""
 
 import faulthandler
+import gc
 import logging
 import multiprocessing
 import queue
@@ -8,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
+from . import asks
 from .choices import Choices
 from .dims import BATCH
 from .export import trace
@@ -35,7 +37,16 @@ def run_seeds(seeds: Sequence[int], modes: Sequence[str], jobs: int) -> Iterator
                     worker, optimiser = _worker(), program.style.optimiser
                     outcome = Outcome("crash", reason="the process died or ran out of time")
                 features = _features(program, optimiser)
-                cases.append(Case(seed, mode, outcome, program.independent, features))
+                cases.append(
+                    Case(
+                        seed,
+                        mode,
+                        asks.name_of(program, mode),
+                        outcome,
+                        program.independent,
+                        features,
+                    )
+                )
         finally:
             idle.put(worker)
         return cases
@@ -52,7 +63,12 @@ def run_seeds(seeds: Sequence[int], modes: Sequence[str], jobs: int) -> Iterator
 
 def _worker() -> ProcessPoolExecutor:
     context = multiprocessing.get_context("spawn")
-    return ProcessPoolExecutor(1, context, logging.disable, (logging.ERROR,))
+    return ProcessPoolExecutor(1, context, _set_up)
+
+
+def _set_up() -> None:
+    logging.disable(logging.ERROR)
+    gc.set_threshold(100_000, 10, 10)  # as the command does
 
 
 def _trial(seed: int, mode: str) -> tuple[Outcome, str | None]:

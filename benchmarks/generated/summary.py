@@ -1,9 +1,11 @@
 """The tables that end a long run."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from .program import ASKS
 from .trial import MODES, VERDICTS, Outcome
 
 
@@ -11,6 +13,7 @@ from .trial import MODES, VERDICTS, Outcome
 class Case:
     seed: int
     mode: str
+    ask: str
     outcome: Outcome
     independent: bool
     # Step kinds, and facts about the trace such as its optimiser.
@@ -18,7 +21,7 @@ class Case:
 
 
 def summarise(cases: Sequence[Case]) -> str:
-    sections = [_verdicts(cases), _refusal_rate(cases), _refusals(cases)]
+    sections = [_verdicts(cases), _verified_axes(cases), _refusal_rate(cases), _refusals(cases)]
     sections += [_suspects([case for case in cases if case.mode == mode]) for mode in MODES]
     return "\n\n".join(section for section in sections if section)
 
@@ -29,14 +32,19 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _verdicts(cases: Sequence[Case]) -> str:
-    counts = Counter((c.mode, c.outcome.evidence, c.outcome.verdict) for c in cases)
+    counts = Counter((c.mode, c.ask, c.outcome.evidence, c.outcome.verdict) for c in cases)
     rows = []
-    for mode in MODES:
-        for evidence in ("verified", "inferred", "-"):
-            row = [counts[mode, evidence, verdict] for verdict in VERDICTS]
-            if any(row):
-                rows.append([mode, evidence, sum(row), *row])
-    return _table(["mode", "evidence", "programs", *VERDICTS], rows)
+    for kind in itertools.product(MODES, dict.fromkeys(ASKS), ("verified", "inferred", "-")):
+        row = [counts[*kind, verdict] for verdict in VERDICTS]
+        if any(row):
+            rows.append([*kind, sum(row), *row])
+    return _table(["mode", "given", "evidence", "programs", *VERDICTS], rows)
+
+
+def _verified_axes(cases: Sequence[Case]) -> str:
+    wrong = sum(case.outcome.verdict == "misverified" for case in cases)
+    axes = sum(case.outcome.verified_axes for case in cases)
+    return f"{axes} axes were verified; {wrong} results were wrong along verified axes alone."
 
 
 def _refusal_rate(cases: Sequence[Case]) -> str:
@@ -59,7 +67,7 @@ def _refusals(cases: Sequence[Case]) -> str:
 
 def _suspects(cases: Sequence[Case], limit: int = 15) -> str:
     """The features most over-represented among wrong results, by their excess over chance."""
-    wrong = [case for case in cases if case.outcome.verdict == "wrong"]
+    wrong = [case for case in cases if case.outcome.verdict in ("wrong", "misverified")]
     if not wrong:
         return ""
     everywhere = Counter(feature for case in cases for feature in case.features)

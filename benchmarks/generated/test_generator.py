@@ -1,16 +1,19 @@
 """The generator is sound, and so is its judge."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
 
+import onnxfix
 from benchmarks.generated import runtime
 from benchmarks.generated.choices import Choices
 from benchmarks.generated.dims import BATCH
-from benchmarks.generated.export import build
+from benchmarks.generated.export import build, trace
 from benchmarks.generated.program import draw
 from benchmarks.generated.steps import KINDS
-from benchmarks.generated.trial import judge
+from benchmarks.generated.trial import judge, trial
 
 
 def row_by_row(program, sizes, feed):
@@ -46,7 +49,10 @@ def test_generated_program_is_sound(seed):
     feed = program.feed(sizes)
     together = runtime.run(build(program, sizes), feed)
     difference = runtime.difference(row_by_row(program, sizes, feed), together)
-    assert (difference is None) == program.independent, difference
+    assert difference is None or not program.independent, difference
+    # A threshold may keep what couples the rows from showing.
+    hidden = {"shared_peak", "first_row"} & {step.kind for step in program.steps}
+    assert difference is not None or program.independent or hidden
 
 
 def test_every_step_kind_is_drawn():
@@ -65,3 +71,26 @@ def test_verdicts():
     producer.output[list(producer.output).index("y")] = "true_y"
     static.graph.node.append(onnx.helper.make_node("Cos", ["true_y"], ["y"]))
     assert judge(program, static, [(program.traced, True), (larger, True)])[0] == "wrong"
+
+
+def test_a_wrong_column_of_small_values_is_seen_beside_one_of_large_values():
+    want = np.float32([[1000, 0.1], [500, 0.05]])
+    got = {"y": want * np.float32([1, 1.5])}
+    assert runtime.difference(got, {"y": want}) is None
+    assert runtime.difference(got, {"y": want}, mixed=True) is not None
+
+
+def test_a_wrong_axis_that_is_called_verified_is_counted(monkeypatch):
+    programs = (draw(Choices.from_seed(seed)) for seed in range(500))
+    program = next(p for p in programs if p.independent and p.style.optimiser is None)
+    honest = onnxfix.repair_with_report
+
+    def vouching(model, **options):
+        fixed, report = honest(model, **options)
+        producer = next(node for node in fixed.graph.node if "y" in node.output)
+        producer.output[list(producer.output).index("y")] = "true_y"
+        fixed.graph.node.append(onnx.helper.make_node("Cos", ["true_y"], ["y"]))
+        return fixed, replace(report, axes=[replace(a, evidence="verified") for a in report.axes])
+
+    monkeypatch.setattr(onnxfix, "repair_with_report", vouching)
+    assert trial(program, trace(program)[0], "batch").verdict == "misverified"

@@ -4,19 +4,18 @@ import functools
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import onnx
 
 import onnxfix
 
-from . import runtime
+from . import asks, runtime
 from .dims import BATCH, Sizes
 from .export import build
 from .program import Program
 
 MODES = ("batch", "all")
-VERDICTS = ("right", "limited", "refused", "broken", "crash", "wrong")
+VERDICTS = ("right", "limited", "refused", "broken", "crash", "wrong", "misverified")
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,7 @@ class Outcome:
     reason: str = ""
     codes: tuple[str, ...] = ()
     details: str = ""
+    verified_axes: int = 0
 
 
 def modes_of(program: Program) -> Sequence[str]:
@@ -33,35 +33,48 @@ def modes_of(program: Program) -> Sequence[str]:
     return MODES if len(program.traced) > 1 else MODES[:1]
 
 
-def free_axes(program: Program, mode: str) -> list[str]:
-    return [BATCH] if mode == "batch" else list(program.traced)
-
-
-def request(program: Program, mode: str) -> dict[str, list[int | str]]:
-    free = free_axes(program, mode)
-    return {
-        x.tensor.name: [str(d) if str(d) in free else d.at(program.traced) for d in x.tensor.dims]
-        for x in program.graph.inputs
-    }
-
-
 def trial(program: Program, model: onnx.ModelProto, mode: str) -> Outcome:
-    sizes = [program.traced, *program.other_sizes(free_axes(program, mode))]
+    ask = asks.make(program, model, mode)
     try:
-        fixed, report = onnxfix.repair_with_report(
-            model, shapes=request(program, mode), batch=BATCH
-        )
-        accepted = [all(axis.accepts(s[axis.name]) for axis in report.axes) for s in sizes]
+        fixed, report = onnxfix.repair_with_report(ask.model, **ask.options)
     except onnxfix.RepairError as error:
         findings = error.report.findings
-        codes = tuple(sorted({str(finding.code) for finding in findings}))
+        codes = tuple(sorted({finding.code for finding in findings if finding.status == "refused"}))
         details = "\n".join(f"{f.code} at {f.node}: {f.message}" for f in findings)
         return Outcome("refused", "-", f"[{', '.join(codes)}] {_brief(error)}", codes, details)
     except Exception as error:
         reason = f"{type(error).__name__}: {_brief(error)}"
         return Outcome("crash", "-", reason, details=traceback.format_exc())
-    verdict, reason = judge(program, fixed, list(zip(sizes, accepted, strict=True)))
-    return Outcome(verdict, _evidence(report.axes), reason)
+    axes = {_program_axis(program, axis.name): axis for axis in report.axes}
+    verified = [name for name, axis in axes.items() if axis.evidence == "verified"]
+    # Each verified axis answers for itself, so these sizes move nothing else.
+    vouched = [
+        s
+        for s in (*ask.sizes, *program.other_sizes(verified))
+        if all(s[n] == program.traced[n] or n in verified for n in s)
+    ]
+
+    def probes(sizes: list[Sizes]) -> list[tuple[Sizes, bool]]:
+        distinct = [s for k, s in enumerate(sizes) if ask.covers(s) and s not in sizes[:k]]
+        return [(s, all(axis.accepts(s[name]) for name, axis in axes.items())) for s in distinct]
+
+    first = judge(program, fixed, probes(vouched if verified else []))
+    first = ("misverified", first[1]) if first[0] == "wrong" else first
+    rest = judge(program, fixed, probes([s for s in ask.sizes if s not in vouched or not verified]))
+    verdict, reason = max(first, rest, key=lambda found: VERDICTS.index(found[0]))
+    deciding = [name for name in axes if name != BATCH] or list(axes)
+    evidence = "verified" if set(deciding) <= set(verified) else "inferred"
+    return Outcome(verdict, evidence, reason, details=str(report), verified_axes=len(verified))
+
+
+def _program_axis(program: Program, name: str) -> str:
+    """The report calls an axis that is fixed at a new size by its place, such as `x[1]`."""
+    places = {
+        f"{x.tensor.name}[{position}]": str(dim)
+        for x in program.graph.inputs
+        for position, dim in enumerate(x.tensor.dims)
+    }
+    return places.get(name, name)
 
 
 def judge(
@@ -76,7 +89,9 @@ def judge(
         for optimise in (False, True):
             try:
                 verdict = "wrong"
-                reason = runtime.difference(runtime.call(session(optimise), feed), expected)
+                reason = runtime.difference(
+                    runtime.call(session(optimise), feed), expected, program.mixed is not None
+                )
             except Exception as error:
                 verdict, reason = "broken" if accepted else "limited", _brief(error)
             if reason is None:
@@ -97,11 +112,6 @@ def _survives_optimisation(
         return runtime.difference(runtime.run(source, feed, optimise=True), expected) is None
     except Exception:
         return False
-
-
-def _evidence(axes: Sequence[Any]) -> str:
-    deciding = [axis for axis in axes if axis.name != BATCH] or axes
-    return "verified" if all(axis.evidence == "verified" for axis in deciding) else "inferred"
 
 
 def _brief(error: Exception) -> str:

@@ -46,6 +46,7 @@ def finish(original: ir.Model, start: PassLoop, delivery: Delivery) -> tuple[ir.
     if not edited:
         model = transferred(model, original.clone())
         model.ir_version = loop.model.ir_version
+        loop.runs = [run for run in loop.runs if run.name != inline_functions.PASS.name]
     elif original.functions:
         findings.append(inline_functions.note())
     for node in (node for node in model.graph.all_nodes() if node.name in loop.labels):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -84,6 +85,15 @@ class PassLoop:
             edited=False,
         )
 
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[None]:
+        """Undo the whole block, and go on, if it ends in a refusal."""
+        saved = {name: list(x) if isinstance(x, list) else x for name, x in vars(self).items()}
+        try:
+            yield
+        except RefusalError:
+            vars(self).update(saved)
+
     def run(self, stage: Stage, request: Request | None = None) -> None:
         """Run the passes of a stage. They see the axes of `request`, or else those of the goal."""
         passes = PASSES[stage]
@@ -121,11 +131,7 @@ class PassLoop:
             request or self.goal.request,
             Choices(self.goal.options.assume),
         )
-        shared = None
-        if repairing:
-            self.job.progress("following the axes")
-            recognisers = [one.recognise for one in passes if one.recognise]
-            shared = self.job.analyse(model, seen, choices, recognisers)
+        shared = self.analyse_for_repair(seen, choices) if repairing else None
 
         def analyse(recognisers: Sequence[Recogniser]) -> ShapeAnalysis:
             return shared or self.job.analyse(model, seen, None, recognisers)
@@ -134,6 +140,13 @@ class PassLoop:
         rewrites = [(one, one.plan(context)) for one in passes]
         findings = [finding for _, rewrite in rewrites for finding in rewrite.findings]
         return Plan(rewrites, [*findings, *choices.findings.values()])
+
+    def analyse_for_repair(self, request: Request, choices: Choices | None = None) -> ShapeAnalysis:
+        """The analysis that the stage SIZES is planned from."""
+        self.job.progress("following the axes")
+        recognisers = [one.recognise for one in PASSES[Stage.SIZES] if one.recognise]
+        choices = choices or Choices(self.goal.options.assume)
+        return self.job.analyse(self.model, request, choices, recognisers)
 
     def start_checks(self, request: Request, name: str = ORIGINAL) -> None:
         """Check the passes so far at the sizes of `request`, and hold later ones to this model."""

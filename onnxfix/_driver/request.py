@@ -1,18 +1,15 @@
-"""Read what is asked for: from the file's declared shapes, the options and the sample inputs."""
+"""Read what is asked for: from the file's declared shapes, and from the options."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxfix._errors import InputError
-from onnxfix._files import read_npz
 from onnxfix._graphs import dims_of, real_inputs
-from onnxfix._options import Arrays, Multiple, Options, ShapeSpec, parse_dim, unknown
+from onnxfix._options import Multiple, Options, ShapeSpec, parse_dim, unknown
 from onnxfix._results import Dims, listed
 from onnxfix._shapes.request import FreeAxis, Request, Term
 
@@ -122,45 +119,3 @@ def _batch(request: Request, given: str | None) -> str | None:
     names += [term.name for term in leading if isinstance(term, Multiple) and term.factor == 1]
     names += [name for name, axis in request.axes.items() if axis.pin and axis.traced == 1]
     return next(iter(names), None)
-
-
-def read_arrays(source: Arrays | None) -> dict[str, np.ndarray]:
-    if isinstance(source, str | os.PathLike):
-        return read_npz(source)
-    if source is not None and not isinstance(source, Mapping):
-        raise InputError(
-            "inputs and expect take a dict of arrays by name, or the path of a .npz file"
-        )
-    try:
-        return {name: np.asarray(array) for name, array in (source or {}).items()}
-    except ValueError as error:
-        raise InputError(f"inputs and expect must hold arrays: {error}") from error
-
-
-def read_samples(
-    model: ir.Model, request: Request, arrays: dict[str, np.ndarray]
-) -> dict[str, np.ndarray]:
-    values = {value.name or "": value for value in real_inputs(model)}
-    samples = {}
-    for name, array in arrays.items():
-        if name not in values:
-            raise InputError(f"inputs: {unknown('input', name, values)}")
-        dtype, shape = values[name].dtype, values[name].shape
-        # The first axis is spared: it may be a batch that is yet to be freed.
-        fixed = zip((request.inputs[name] or ())[1:], array.shape[1:], strict=False)
-        misfit = any(isinstance(term, int) and term != size for term, size in fixed)
-        if (shape is not None and len(shape) != array.ndim) or misfit or not array.size:
-            raise InputError(
-                f"inputs: {name!r} is {listed(array.shape)}, and the model takes {shape}"
-            )
-        if dtype is None or not np.can_cast(array.dtype, dtype.numpy(), "same_kind"):
-            raise InputError(f"inputs: {name!r} holds {array.dtype}, and the model takes {dtype}")
-        samples[name] = array.astype(dtype.numpy())
-    return samples
-
-
-def with_sample_ranks(request: Request, samples: Mapping[str, np.ndarray]) -> Request:
-    unranked = {
-        n: samples[n].shape for n, terms in request.inputs.items() if terms is None and n in samples
-    }
-    return replace(request, inputs={**request.inputs, **unranked})

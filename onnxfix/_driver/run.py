@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnxfix._driver import default_batch, handover, survey
 from onnxfix._driver.loop import PassLoop
-from onnxfix._driver.request import read_arrays, read_request, read_samples, with_sample_ranks
+from onnxfix._driver.request import read_request
 from onnxfix._driver.search import Delivery, Search
 from onnxfix._errors import InputError
 from onnxfix._files import Document
@@ -27,6 +27,7 @@ from onnxfix._report import RepairError, Report
 from onnxfix._results import Finding, Outcome
 from onnxfix._rewrite.tidy import name_everything
 from onnxfix._verify.compare import Tolerance
+from onnxfix._verify.examples import read_examples, with_example_ranks
 from onnxfix._verify.job import Job
 from onnxfix._verify.runner import Runner
 from onnxfix._verify.runtime import Runtime
@@ -84,15 +85,14 @@ def open_loop(
     """A loop over a copy of the document's model, with a runtime for its checks."""
     model = document.model.clone()
     request = read_request(model, options)
-    samples = read_samples(model, request, read_arrays(options.inputs))
-    expected = read_arrays(options.expect)
+    examples = read_examples(model, request, options)
     libraries = [os.fspath(path) for path in options.custom_ops]
     with Runtime(document.weights_folder, options.budget, libraries) as runtime:
         runner = Runner(document, runtime, Tolerance.for_model(model, options.rtol, options.atol))
         newest = runtime.versions()[0] if model.ir_version > SURELY_LOADED else SURELY_LOADED
         declared = {value.name or "": dims_of(value) for value in model.graph.outputs}
-        goal = Goal(with_sample_ranks(request, samples), options, declared, newest)
-        job = Job(options, runner, samples, expected, progress)
+        goal = Goal(with_example_ranks(request, examples), options, declared, newest)
+        job = Job(options, runner, examples, progress)
         model.opset_imports.setdefault("", 13)
         yield PassLoop(job, goal, model, labels=name_everything(model))
 

@@ -9,15 +9,16 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from onnxfix._driver.loop import PassLoop
-from onnxfix._driver.strategies import strategies
+from onnxfix._driver.strategies import finish, strategies
 from onnxfix._driver.survey import Survey
-from onnxfix._findings import Choices, RefusalError
+from onnxfix._findings import RefusalError
 from onnxfix._options import Multiple, Options
-from onnxfix._passes import PASSES, Stage
 from onnxfix._results import Axis, Finding
 from onnxfix._shapes import roles
 from onnxfix._shapes.request import Request
 from onnxfix._verify import final
+from onnxfix._verify.candidate import Candidate
+from onnxfix._verify.new_sizes import LimitFoundError
 
 MAX_READINGS = 12  # tried against a reference
 MAX_FALLBACKS = 4
@@ -50,9 +51,7 @@ class Search:
         """The nodes that mix the rows of a batch which was traced above 1."""
         if request.batch not in request.independent or request.sizes[request.batch or ""] <= 1:
             return []
-        choices = Choices(self.start.goal.options.assume)
-        recognisers = [one.recognise for one in PASSES[Stage.SIZES] if one.recognise]
-        analysis = self.start.job.analyse(self.start.model, request, choices, recognisers)
+        analysis = self.start.analyse_for_repair(request)
         batch = analysis.reading.binding.batch
         assert batch is not None
         return [across.node for across in roles.mixing(analysis, batch)]
@@ -64,8 +63,7 @@ class Search:
 
     def _try_readings(self, request: Request) -> Delivery:
         """With true answers at hand, the open questions are settled by trying each reading."""
-        job, options = self.start.job, self.start.goal.options
-        has_truth = options.verify and (options.reference is not None or job.expected)
+        options, has_truth = self.start.goal.options, self.start.job.has_truth
         queue, first = [dict(options.assume)], None
         for assume in itertools.islice(queue, MAX_READINGS):
             try:
@@ -85,7 +83,7 @@ class Search:
         for strategy in strategies(self.start.fork(request=request, options=options)):
             loop = self.start.fork(request=request, options=options)
             try:
-                axes, notes = final.check(loop.job, strategy(loop, self.survey))
+                axes, notes = _check(loop, strategy(loop, self.survey))
             except RefusalError as refusal:
                 assumed = [f for f in loop.findings if f.status == "assumed"]
                 refusals.append(RefusalError([*refusal.findings, *assumed], loop.runs))
@@ -118,6 +116,18 @@ class Search:
         except RefusalError:
             return False
         return True
+
+
+def _check(loop: PassLoop, candidate: Candidate) -> tuple[tuple[Axis, ...], list[Finding]]:
+    """The final check. A limit that it meets gets a guard, and each guard narrows an axis."""
+    while True:
+        try:
+            return final.check(loop.job, candidate)
+        except LimitFoundError as found:
+            loop.guards.append(found.guard)
+            loop.findings.append(found.note)
+            guarded = finish(loop, candidate.unbatched)
+            candidate = replace(guarded, ragged=candidate.ragged, picker=candidate.picker)
 
 
 def _readings(findings: list[Finding], assume: dict[str, str]) -> Iterator[dict[str, str]]:

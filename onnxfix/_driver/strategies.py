@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.survey import Survey, UnknownTraceError
-from onnxfix._findings import RefusalError, refused
-from onnxfix._graphs import last_node
 from onnxfix._passes import PASSES, Stage
 from onnxfix._passes.looped_batch import ragged_outputs
 from onnxfix._shapes import roles
 from onnxfix._shapes.request import Request
+from onnxfix._verify import independence
 from onnxfix._verify.candidate import Candidate
-from onnxfix._verify.rows import Rows
-from onnxfix._verify.runtime import RunError
 
 Strategy = Callable[[PassLoop, Survey], Candidate]
 
@@ -49,23 +45,23 @@ def strategies(loop: PassLoop) -> Iterator[Strategy]:
 def by_strides(loop: PassLoop, survey: Survey) -> Candidate:
     """Follow every axis, the batch too, by its stride. Rows that are coupled stay coupled."""
     _free(loop, survey, loop.goal.request)
-    return _finish(loop)
+    return finish(loop)
 
 
 def by_rows(loop: PassLoop, survey: Survey) -> Candidate:
     """Apply the model to each row, or to each group of as many rows as were traced."""
-    one_group = _free_others(loop, survey)
+    one_group, picker = _free_others(loop, survey)
     unbatched = loop.model
     loop.run(Stage.ROWS, one_group)
-    return _finish(loop, unbatched)
+    return replace(finish(loop, unbatched), picker=picker)
 
 
 def by_loop(loop: PassLoop, survey: Survey) -> Candidate:
     """Run the model in a Loop, once for each row."""
-    one_group = _free_others(loop, survey)
+    one_group, picker = _free_others(loop, survey)
     unbatched, ragged = loop.model, ragged_outputs(loop.job.analyse(loop.model, one_group))
     loop.run(Stage.LOOP, one_group)
-    return replace(_finish(loop, unbatched), ragged=ragged)
+    return replace(finish(loop, unbatched), ragged=ragged, picker=picker)
 
 
 def _reads_batch(loop: PassLoop) -> bool:
@@ -99,29 +95,25 @@ def _refuse_if_unsure(loop: PassLoop, survey: Survey, request: Request) -> None:
             raise UnknownTraceError(first.node, message, advice)
 
 
-def _free_others(loop: PassLoop, survey: Survey) -> Request:
-    """Free every axis but the batch, and return the request that has only those."""
-    request = loop.goal.request
-    if (group := request.sizes[request.batch or ""]) > 1:
-        loop.goal = replace(loop.goal, batch_outputs=_output_axes(loop, group))
+def _free_others(loop: PassLoop, survey: Survey) -> tuple[Request, ir.Node | None]:
+    """Free every axis but the batch.
+
+    Return the request that has only those, and the first node that picks among the traced rows.
+    """
+    request, picker = loop.goal.request, None
+    if request.sizes[request.batch or ""] > 1:
+        analysis = loop.analyse_for_repair(request)
+        axes = independence.output_axes(loop.job, loop.baseline, request, analysis)
+        picker = roles.picker(analysis, analysis.reading.binding.symbols[request.batch or ""])
+        loop.goal = replace(loop.goal, batch_outputs=axes)
     _free(loop, survey, one_group := request.at_traced_batch())
-    return one_group
+    return one_group, picker
 
 
-def _output_axes(loop: PassLoop, group: int) -> Mapping[str, int]:
-    runner, baseline, axes = loop.job.runner, loop.baseline, None
-    if baseline is not None:
-        rows = Rows(runner, baseline.staged, group, loop.goal.request.batch_axes)
-        with contextlib.suppress(RunError):
-            axes = rows.output_axes(baseline.feed, runner.tolerance)
-    if axes is None:
-        message = "the rows could not be shown to be independent"
-        raise RefusalError([refused("rows-differ", last_node(loop.model), message, "")])
-    return axes
-
-
-def _finish(loop: PassLoop, unbatched: ir.Model | None = None) -> Candidate:
+def finish(loop: PassLoop, unbatched: ir.Model | None = None) -> Candidate:
+    """Guard and annotate the model."""
     loop.run(Stage.GUARD)
+    loop.guards.clear()
     analysis = loop.job.analyse(loop.model, request := loop.goal.request)
     loop.run(Stage.ANNOTATE)
     findings = tuple(loop.findings)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,10 +14,10 @@ from onnxfix._graphs import label
 from onnxfix._passes import Stage, fixed_size, stale_annotation
 from onnxfix._passes.base import Pass
 from onnxfix._results import Finding
-from onnxfix._shapes import baked_axes, traced
+from onnxfix._shapes import baked_axes, related_axes, traced
 from onnxfix._shapes.request import Request
 from onnxfix._sizes.algebra import Size
-from onnxfix._sizes.limits import holds, tie
+from onnxfix._sizes.limits import holds
 from onnxfix._verify.baseline import ORIGINAL
 from onnxfix._verify.job import Job
 from onnxfix._verify.runtime import RunError
@@ -52,13 +51,16 @@ def establish(loop: PassLoop, caller_passes: Sequence[Pass]) -> Survey:
     loop.run(Stage.OPEN, declared)
     loop.edited = False  # a model that needs nothing else keeps its functions
     if caller_passes:
-        annotated = loop.model
-        # If the original does not run, the caller's rules may be what makes it.
-        with contextlib.suppress(RefusalError):
-            _start_checks(loop, request)
-        loop.model = annotated
+        with loop.trial():  # if the model cannot be made to run, the rules may be what does it
+            loop.run(Stage.MEND, declared)
+            annotated, working = loop.model, _start_checks(loop, request).request.as_declared()
+            loop.model = annotated
+            if loop.baseline is not None and working.axes:
+                sizes = {n: a.size * (1 if a.baked else 2) for n, a in working.independent.items()}
+                loop.baseline = loop.baseline.also_at(loop.job, sizes)
         for one in caller_passes:
             loop.apply([one], declared)
+        loop.run(Stage.OPEN, declared)  # a rule may have made functions
         loop.baseline = None
     loop.run(Stage.MEND, declared)
     return _start_checks(loop, request)
@@ -103,8 +105,7 @@ def _survey(job: Job, model: ir.Model, request: Request) -> Survey:
 def _tie(job: Job, model: ir.Model, request: Request) -> Request:
     """Find the declared axes that must follow from others, as a mask's length does."""
     while sum(axis.declared for axis in request.independent.values()) > 1:
-        conditions = job.analyse(model, request.as_declared()).solver.conditions()
-        found = next(filter(None, map(tie, conditions)), None)
+        found = next(related_axes.ties(job.analyse(model, request.as_declared())), None)
         if found is None:
             break
         symbol, size = found
@@ -132,12 +133,16 @@ def _recover(job: Job, model: ir.Model, request: Request) -> Survey:
     ranges = {
         s: job.options.ranges[n] for n, s in binding.symbols.items() if n in job.options.ranges
     }
-    required = {s: min(max(s.traced, low), high) for s, (low, high) in ranges.items()}
+    required = {
+        s: min(max(s.traced, low), high or max(s.traced, low)) for s, (low, high) in ranges.items()
+    }
     sizes = traced.stand_ins(
         list(binding.symbols.values()), analysis.solver.conditions(), known, required
     )
     request = request.with_axes(
-        traced={s.name: n for s, n in best.items()}, stand_in={s.name: n for s, n in sizes.items()}
+        maybe_traced={s.name: frozenset(row[s] for row in alternatives) for s in best},
+        traced={s.name: n for s, n in best.items()},
+        stand_in={s.name: n for s, n in sizes.items()},
     )
     baked = {s.name for symbols in pins.values() for s in symbols} | {s.name for s in best}
     baked |= set(job.options.traced) - {request.batch}

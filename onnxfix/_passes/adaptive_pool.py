@@ -19,7 +19,7 @@ from onnxfix._rewrite.expr import (
 )
 from onnxfix._rewrite.pattern import Builder, PatternRule
 from onnxfix._shapes.analysis import ShapeAnalysis
-from onnxfix._shapes.ops.windows import Pooling, Window
+from onnxfix._shapes.ops.windows import POOLS, Sliding, Window
 from onnxfix._sizes.algebra import Kind, Size
 
 RESIZED_WITHIN = 8  # nodes between a pool and a Resize that undoes it
@@ -40,8 +40,8 @@ class PoolToCells(PatternRule[Sequence[Size | int]]):
 
 def plan(context: Context) -> Rewrite:
     rewrite, analysis = Rewrite(), context.analysis
-    for node, fact in analysis.facts(Pooling).items():
-        if not _may_be_adaptive(analysis, node, fact.windows):
+    for node, fact in analysis.facts(Sliding).items():
+        if node.op_type not in POOLS or not _may_be_adaptive(analysis, node, fact.windows):
             continue
         message = "a pool whose result is resized back may have been adaptive"
         # Only a plain maximum or mean can be written as a reduction.

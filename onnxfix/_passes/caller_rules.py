@@ -44,6 +44,7 @@ def _as_pass(item: object, index: int) -> Pass:
         limit = MATCHES_PER_NODE * (sum(1 for _ in model.graph.all_nodes()) + 1)
         if not run_rules(model, _bounded(rules, name, limit)):
             return Rewrite()
+        _restore_interface(model, context.model)
         drop_unused(model)
         try:
             model.graph.sort()
@@ -52,6 +53,20 @@ def _as_pass(item: object, index: int) -> Pass:
         return Rewrite(transform=lambda _: model)
 
     return Pass(name, plan, advice="correct the rule, or leave it out")
+
+
+def _restore_interface(model: ir.Model, original: ir.Model) -> None:
+    """A rule that returns an existing value renames it, even if that is an input or an output."""
+    graph = model.graph
+    for value, old in zip(graph.inputs, original.graph.inputs, strict=False):
+        value.name = old.name
+    for position, old in enumerate(original.graph.outputs):
+        if graph.outputs[position].name != old.name:
+            result = ir.Value(name=old.name, type=old.type, shape=old.shape)
+            graph.append(ir.node("Identity", [graph.outputs[position]], outputs=[result]))
+            graph.outputs[position] = result
+    if model.ir_version < 4:
+        graph.inputs.extend(v for v in graph.initializers.values() if not v.is_graph_input())
 
 
 def _unshare_types(node: ir.Node) -> None:

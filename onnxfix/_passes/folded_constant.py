@@ -102,6 +102,8 @@ def repeated_for_rows(node: ir.Node, before: object, after: object) -> Finding:
 
 
 def _uniform(array: np.ndarray, axis: int) -> bool:
+    if not array.shape[axis]:
+        return False
     first = array.take([0], axis)
     return bool(((array == first) | ((array != array) & (first != first))).all())
 
@@ -249,7 +251,7 @@ def _table(use: Use, array: np.ndarray, dims: Shape) -> Expr:
     ends = [start + count for start, count in zip(starts, counts, strict=True)]
     expr = call("Slice", expr, sizes(starts), sizes(ends), sizes(cut))
     use.kinds["a table by position"] = None
-    use.guards.append(position_table.at_most(size, size.traced))
+    use.guards.append(Guard.at_most(size, size.traced))
     return call("Expand", expr, sizes(dim.size for dim in dims))
 
 

@@ -1,41 +1,105 @@
-"""Make a model fail loudly at sizes where it would otherwise run and answer wrongly.
+"""Make a model stop outside its limits, where it might otherwise run and answer wrongly.
 
-f(x)  ->  f(Reshape(x, Shape(x) + Gather([0], violation)))
+f(x)  ->  f(Reshape(x, Shape(x) + Cast(Less(12, seq))))
 
-The Gather is out of range unless the violation is 0, and its name states the rule.
+The Reshape asks for more elements than there are whenever the rule is broken, and its name states
+the rule. Every runtime must reject that. An index out of range would not do, since OpenVINO lets
+it through, and neither would a violation computed with Abs, which OpenVINO drops from shapes.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfix._families import BROADCASTING
+from onnxfix._graphs import real_inputs
 from onnxfix._passes.base import Context, Pass
 from onnxfix._rewrite.edits import Guard, Rewrite
-from onnxfix._rewrite.expr import (
-    Call,
-    Expr,
-    call,
-    ref,
-    sizes,
-)
+from onnxfix._rewrite.expr import Expr, call, cast, ref, sizes
+from onnxfix._sizes.algebra import Size
+from onnxfix._sizes.limits import holds, sizes_to_try
+from onnxfix._sizes.solver import Condition
+
+# No runtime can go on where the operands of these do not fit. A Slice, a Gather or a pool can.
+STRICT = {*BROADCASTING, "Reshape", "Concat", "MatMul", "Gemm", "Einsum", "Conv", "SpaceToDepth"}
 
 
 def plan(context: Context) -> Rewrite:
-    rewrite, graph = Rewrite(), context.model.graph
-    by_input: dict[str, list[Guard]] = {}
-    for guard in dict.fromkeys(context.guards):
-        source = guard.violation.symbols[0].source if guard.violation.symbols else None
-        if source is not None:
-            by_input.setdefault(source.value, []).append(guard)
-    for value in (value for value in graph.inputs if value.name in by_input):
-        target: Expr = call("Shape", ref(value))
-        for guard in by_input[value.name or ""]:
-            name = f"onnxfix requires {guard.rule}"
-            target = call(
-                "Add", target, Call("Gather", (sizes([0]), sizes([guard.violation])), (), name)
-            )
+    rewrite = Rewrite()
+    used = {value.name: value for value in real_inputs(context.model) if value.uses()}
+    checked: dict[ir.Value, Expr] = {}
+    for guard in {g.rule: g for g in (*context.guards, *_unenforced(context))}.values():
+        symbols = (guard.left - guard.right).symbols
+        sources = [symbol.source.value for symbol in symbols if symbol.source is not None]
+        if sources and sources[0] in used:
+            value = used[sources[0]]
+            target = call("Add", call("Shape", ref(value)), _violation(guard))
+            passed = call("Reshape", checked.get(value, ref(value)), target)
+            checked[value] = replace(passed, name=Guard.PREFIX + guard.rule)
+    for value, expr in checked.items():
         for use in value.uses():
-            if use.node.op_type not in ("Shape", "Size"):
-                rewrite.edit(use.node).operands[use.idx] = call("Reshape", ref(value), target)
+            rewrite.edit(use.node).operands[use.idx] = expr
     return rewrite
+
+
+def _violation(guard: Guard) -> Expr:
+    """1 where the rule is broken, and else 0. The shape rule of Reshape reads this form back."""
+    sides = sizes([guard.left]), sizes([guard.right])
+    broken = call("Not", call("Equal", *sides)) if guard.equal else call("Less", *sides)
+    return cast(broken, np.bool_, np.int64)
+
+
+def _unenforced(context: Context) -> Iterator[Guard]:
+    """Guards for the conditions on freed axes that nothing else would stop a run at."""
+    freed = set(context.goal.request.to_free)
+    if not freed:
+        return
+    # A condition in a body need not hold where that body does not run.
+    conditions = context.analysis.solver.conditions()
+    conditions = [c for c in conditions if c.node.graph is context.model.graph and holds([c], {})]
+    enforced = [c for c in conditions if c.node.op_type in STRICT]
+    symbols = context.analysis.reading.binding.symbols
+
+    def rebound(size: Size) -> Size:
+        return size.substitute(lambda s: Size.of(symbols[s.name]) if s.name in symbols else None)
+
+    enforced += [
+        Condition(rebound(g.left), rebound(g.right), g.equal, context.analysis.nodes[0])
+        for g in context.guards
+    ]
+    lax = {(c.gap, c.equal): c for c in conditions if c.node.op_type not in STRICT}
+    for condition in sorted(lax.values(), key=lambda c: _excluded(c, []), reverse=True):
+        if any(s.name in freed for s in condition.gap.symbols) and _excluded(condition, enforced):
+            enforced.append(condition)
+            yield Guard(condition.left, condition.right, condition.equal, _in_words(condition))
+
+
+def _excluded(condition: Condition, others: list[Condition]) -> int:
+    """How many sizes the condition rules out that the others allow, one axis at a time.
+
+    The other axes stand as traced, and then at 1.
+    """
+    symbols, count = condition.gap.symbols, 0
+    related = [c for c in others if set(c.gap.symbols) <= set(symbols)]
+    for symbol in symbols:
+        for rest in ({}, dict.fromkeys(symbols, 1))[: len(symbols)]:
+            values = rest | {symbol: sizes_to_try(symbol)}
+            count += int(np.sum(holds(related, values) & ~holds([condition], values)))
+    return count
+
+
+def _in_words(condition: Condition) -> str:
+    gap = condition.gap
+    constant = sum(c for monomial, c in gap.terms if not monomial)
+    if condition.equal:
+        return str(condition)
+    if gap.terms[0][1] < 0:
+        return f"{constant - gap} <= {constant}"
+    return f"{gap - constant} >= {-constant}"
 
 
 PASS = Pass("guards", plan)

@@ -17,6 +17,8 @@ from onnxfix._shapes.facts import TableCut
 from onnxfix._sizes.algebra import Kind, Size
 from onnxfix._sizes.dims import Dim
 
+CODE = "position-table"
+
 
 def plan(context: Context) -> Rewrite:
     """Tables that the graph cuts or indexes itself. `folded_constant` finds those that were cut."""
@@ -30,22 +32,15 @@ def plan(context: Context) -> Rewrite:
     for node, cut in analysis.facts(TableCut).items():
         _question_area(analysis, context.choices, node, [Dim(cut.length)])
         if (size := analysis.solver.size(cut.length)).number is None:
-            rewrite.guards.append(at_most(size, cut.rows))
+            rewrite.guards.append(Guard.at_most(size, cut.rows))
     return rewrite
-
-
-def at_most(size: Size, rows: int) -> Guard:
-    return Guard(size // (rows + 1), f"{size} <= {rows}")
 
 
 def takes_last_rows(choices: Choices, node: ir.Node, index: int, size: Size, likely: bool) -> bool:
     """Which end of a table a shorter input takes. `likely` is whether the start is far likelier."""
     message = f"a stored table has a row for each of {size}; a shorter input takes some of them"
     options, default, topic = ["first", "last"], "first" if likely else None, f"input{index}"
-    return (
-        choices.ask("position-table", node, message, options, default=default, topic=topic)
-        == "last"
-    )
+    return choices.ask(CODE, node, message, options, default=default, topic=topic) == "last"
 
 
 def _question_area(
@@ -57,7 +52,7 @@ def _question_area(
         for part in dim.parts or (dim,):
             if part.factors and not part.static and not (batch and batch.atoms & part.size.atoms):
                 message = f"a stored table has a row for each of {dim.size}, which fits one grid"
-                choices.ask("position-table", node, message, ["first"])
+                choices.ask(CODE, node, message, ["first"])
 
 
-PASS = Pass("position-table", plan)
+PASS = Pass(CODE, plan)

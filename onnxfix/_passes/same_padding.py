@@ -5,6 +5,7 @@ Conv(x, pads=[0,1], strides=2)  ->  Conv(x, auto_pad=SAME_UPPER), or a limit on 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,9 +15,10 @@ from onnxfix._passes.base import Context, Pass
 from onnxfix._results import listed
 from onnxfix._rewrite.edits import Guard, Rewrite
 from onnxfix._rewrite.pattern import Builder, PatternRule
-from onnxfix._shapes.ops.windows import CONVOLUTIONS, POOLS, Window, is_same, windows_of
+from onnxfix._shapes.analysis import ShapeAnalysis
+from onnxfix._shapes.ops.windows import CONVOLUTIONS, POOLS, Sliding, Window, is_same, windows_of
 from onnxfix._shapes.site import Site
-from onnxfix._sizes.algebra import Kind
+from onnxfix._sizes.algebra import Kind, Size
 
 CODE = "same-padding"
 
@@ -87,8 +89,26 @@ def plan(context: Context) -> Rewrite:
             size, stride = analysis.solver.size(window.dim.size), window.stride
             if size.has(Kind.FREE):
                 rule = f"({size}) % {stride} == {size.traced % stride}"
-                rewrite.guards.append(Guard((size - size.traced) % stride, rule))
+                rewrite.guards.append(
+                    Guard(size % stride, Size.of(size.traced % stride), True, rule)
+                )
     return rewrite
+
+
+def doubtful_sizes(analysis: ShapeAnalysis) -> Iterator[tuple[Size, int]]:
+    """The sizes that are strided after padding which may depend on their remainder, and the stride.
+
+    Such padding is a Pad in front of the node, or pads that are those of SAME at the traced size.
+    """
+    for node, fact in analysis.facts(Sliding).items():
+        source = node.inputs[0].producer() if node.inputs[0] is not None else None
+        before = analysis.sizes(source.inputs[0]) if source and source.op_type == "Pad" else None
+        for axis, window in enumerate(fact.windows, 2):
+            size, pads = window.dim.size, (window.before, window.after)
+            known = all(symbol.recorded for symbol in size.symbols)
+            as_same = any(pads) and pads == window.same_padding if known else len(set(pads)) > 1
+            if window.stride > 1 and (before or as_same):
+                yield before[axis] if before else size, window.stride
 
 
 PASS = Pass(CODE, plan, recognise=recognise)

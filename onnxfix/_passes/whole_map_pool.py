@@ -15,7 +15,7 @@ from onnxfix._results import listed
 from onnxfix._rewrite.edits import Rewrite
 from onnxfix._rewrite.pattern import Builder, PatternRule
 from onnxfix._shapes.analysis import How
-from onnxfix._shapes.ops.windows import Pooling, Window, is_same, pooled, slide, windows_of
+from onnxfix._shapes.ops.windows import Sliding, Window, is_same, pooled, slide, windows_of
 from onnxfix._shapes.site import Site
 from onnxfix._sizes.algebra import Kind
 from onnxfix._sizes.dims import Dim
@@ -72,7 +72,7 @@ def _covered(op: Site, windows: list[Window]) -> list[int]:
     spans = [w.span for w in windows]
     recurs = any(
         other.op_type == op.node.op_type and [w.span for w in fact.windows] == spans
-        for other, fact in op.analysis.facts(Pooling).items()
+        for other, fact in op.analysis.facts(Sliding).items()
     )
     choice = op.choices.ask(
         "whole-map-pool",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import onnx_ir as ir
 
@@ -28,10 +28,18 @@ class Edit:
 
 @dataclass(frozen=True)
 class Guard:
-    """`violation` is 0 where `rule` holds, and positive elsewhere."""
+    """The model is to stop unless `left == right`, or unless `left >= right`."""
 
-    violation: Size
-    rule: str
+    PREFIX: ClassVar[str] = "onnxfix requires "  # of the name of the node that stops it
+
+    left: Size
+    right: Size
+    equal: bool
+    rule: str  # the same in words, for that name
+
+    @classmethod
+    def at_most(cls, size: Size, limit: int) -> Guard:
+        return cls(Size.of(limit), size, False, f"{size} <= {limit}")
 
 
 # A graph output: the node and attribute that hold the graph ("" for the main one), and a position.

@@ -16,7 +16,7 @@ from onnxfix._rewrite.expr import Const, Expr, Ref, Result, SizeVector, call, co
 from onnxfix._sizes.algebra import Atom, Size, Symbol
 
 FIRST_OPSET = {"Expand": 8, "Where": 9, "Slice": 10, "Mod": 10, "Range": 11, "GatherND": 11}
-FIRST_OPSET |= {"Min": 12, "Max": 12, "CastLike": 15}  # for integers, where that matters
+FIRST_OPSET |= {"Min": 12, "Max": 12, "Less": 9, "CastLike": 15}  # for integers, where that matters
 AXES_AS_INPUT = dict.fromkeys(REDUCTIONS, 18) | {
     "ReduceSum": 13,
     "Squeeze": 13,

@@ -82,6 +82,7 @@ class How(enum.Enum):
 
     SUM = enum.auto()
     MEAN = enum.auto()
+    EXTREME = enum.auto()  # a maximum or a minimum
     DOT = enum.auto()  # a matrix product contracts it
     POSITION = enum.auto()  # the result counts or picks along it, as CumSum and ArgMax do
     WINDOW = enum.auto()  # neighbours meet, as in a convolution

@@ -22,6 +22,7 @@ class FreeAxis:
     pin: int | None = None  # the size at which it is to be fixed again
     stand_in: int = 0  # a size at which the model should run, where `traced` is unknown
     follows: Size | None = None  # the other axes, where the graph ties it to them
+    maybe_traced: frozenset[int] = frozenset()  # other sizes that fit the file as well
     baked: bool = False  # it is declared, and the graph holds its traced size
 
     @property

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfix._families import BROADCASTING, CARRIERS, MIXERS
+from onnxfix._graphs import bodies, real_inputs
 from onnxfix._shapes.analysis import Across, How, Origin, ShapeAnalysis
 from onnxfix._shapes.facts import Lengths
 from onnxfix._sizes.algebra import Size, Symbol
 
+ORDERINGS = ("Less", "Greater", "LessOrEqual", "GreaterOrEqual")
+LENGTHS = re.compile(r"(^|[_.])(len|lens|length|lengths)$", re.IGNORECASE)
 REACH = 200  # nodes searched behind an operand
 
 
@@ -33,34 +40,89 @@ def behind(node: ir.Node, index: int) -> list[tuple[ir.Node, int]]:
 
 @dataclass(frozen=True)
 class Role:
-    """The values of an input are indices below, or lengths up to, each of the `bounds`."""
+    """What the values of an input must be for the model to make sense of them."""
 
-    bounds: tuple[Size, ...]
-    lengths: bool = False
+    below: tuple[Size, ...] = ()  # they are indices below each of these
+    up_to: tuple[Size, ...] = ()  # they are lengths of at most each of these
 
 
 def input_roles(analysis: ShapeAnalysis) -> dict[str, Role]:
-    operands = [(i.node, i.index, i.dim, False) for i in analysis.indexings]
-    operands += [(node, f.index, f.dim, True) for node, f in analysis.facts(Lengths).items()]
-    roles: dict[str, Role] = {}
-    for node, index, dim, lengths in operands:
-        if analysis.operand(node, index).origin is not Origin.DATA:
+    below: dict[str, list[Size]] = defaultdict(list)
+    up_to: dict[str, list[Size]] = defaultdict(list)
+    for indexing in analysis.indexings:
+        node, dim = indexing.node, indexing.dim
+        if analysis.operand(node, indexing.index).origin is not Origin.DATA:
             continue
-        sources = behind(node, index)
-        bounds = [dim.size]
+        sources, bounds = behind(node, indexing.index), [dim.size]
         if analysis.operand(node, 0).stored is None:
             # An index to which row offsets are added must stay within its row, however short.
             added = (analysis.operand(*use).value for use in sources if use[0].op_type == "Add")
-            rooms = (
-                dim.traced - int(value.max()) for value in added if value is not None and value.size
-            )
+            rooms = (dim.traced - int(v.max()) for v in added if v is not None and v.size)
             bounds += [Size.of(min(room, 2)) for room in rooms]
-        for owner, position in sources:
-            value = owner.inputs[position]
-            if value is not None and value.name and value.is_graph_input():
-                earlier = roles[value.name].bounds if value.name in roles else ()
-                roles[value.name] = Role((*earlier, *bounds), lengths)
-    return roles
+        for value in _inputs_among(sources):
+            below[value.name or ""] += bounds
+    for node, index, length in _length_operands(analysis):
+        sources = behind(node, index)
+        # A length that is subsampled on the way counts the frames of the input.
+        divided = any(owner.op_type == "Div" for owner, _ in sources)
+        for value in filter(_has_a_number_per_row, _inputs_among(sources)):
+            up_to[value.name or ""].append((divided and _frames(analysis)) or length)
+    for value in filter(_has_a_number_per_row, analysis.model.graph.inputs):
+        name = value.name or ""
+        if LENGTHS.search(name) and name not in up_to and (frames := _frames(analysis)):
+            up_to[name].append(frames)
+    return {name: Role(tuple(below[name]), tuple(up_to[name])) for name in [*below, *up_to]}
+
+
+def _inputs_among(uses: list[tuple[ir.Node, int]]) -> list[ir.Value]:
+    values = (node.inputs[index] for node, index in uses)
+    return [value for value in values if value is not None and value.is_graph_input()]
+
+
+def _has_a_number_per_row(value: ir.Value) -> bool:
+    whole = value.dtype is not None and value.dtype.is_integer()
+    return whole and value.shape is not None and all(dim == 1 for dim in value.shape[1:])
+
+
+def _length_operands(analysis: ShapeAnalysis) -> Iterator[tuple[ir.Node, int, Size]]:
+    """The operands that hold lengths, as `lengths` in `arange(seq) < lengths`, with that size."""
+    for node, fact in analysis.facts(Lengths).items():
+        yield node, fact.index, fact.dim.size
+    for node in analysis.nodes:
+        for index in (0, 1) if node.op_type in ORDERINGS else ():
+            ramp = analysis.operand(node, 1 - index)
+            if (
+                ramp.origin is Origin.DATA
+                or analysis.operand(node, index).origin is not Origin.DATA
+            ):
+                continue
+            sizes = [size for size in analysis.sizes(node.inputs[1 - index]) or () if size != 1]
+            counts = ramp.value is not None and bool((np.diff(ramp.value.ravel()) == 1).all())
+            if len(sizes) == 1 and (counts or ramp.origin is Origin.SHAPES):
+                yield node, index, sizes[0]
+
+
+def _frames(analysis: ShapeAnalysis) -> Size | None:
+    """The likeliest axis of time among the inputs: a free one, or else the longest."""
+    shapes = [shape for shape in analysis.reading.inputs.values() if shape and len(shape) > 1]
+    sizes = [dim.size for shape in shapes for dim in shape if dim.size != analysis.reading.batch]
+    return max(sizes, key=lambda size: (size.number is None, size.traced), default=None)
+
+
+def is_mask(value: ir.Value) -> bool:
+    return value.dtype == ir.DataType.BOOL or "mask" in (value.name or "").lower()
+
+
+def outputs_of_data(model: ir.Model, inputs: Collection[str] | None = None) -> list[ir.Value]:
+    """The outputs that the values of these inputs, or of any, reach, and not only their shapes."""
+    reached = {value for value in real_inputs(model) if inputs is None or value.name in inputs}
+    for node in model.graph:
+        inside = [node, *(n for body in bodies(node).values() for n in body.all_nodes())]
+        if any(
+            reached.intersection(n.inputs) for n in inside if n.op_type not in ("Shape", "Size")
+        ):
+            reached.update(node.outputs)
+    return [value for value in model.graph.outputs if value in reached]
 
 
 def mixing(analysis: ShapeAnalysis, symbol: Symbol) -> list[Across]:
@@ -71,6 +133,24 @@ def mixing(analysis: ShapeAnalysis, symbol: Symbol) -> list[Across]:
         if across.how not in (How.CUT, How.CHANNELS)
         and symbol in analysis.solver.size(across.dim.size).atoms
     ]
+
+
+def picker(analysis: ShapeAnalysis, symbol: Symbol) -> ir.Node | None:
+    """The first node that takes some indices along an axis by their number, as `x[0]` does."""
+    size = Size.of(symbol)
+    for across in analysis.across:
+        node = across.node
+        if across.how is not How.CUT or symbol not in analysis.solver.size(across.dim.size).atoms:
+            continue
+        if node.op_type in ("Slice", "Split"):  # cutting `[x, y]` into x and y keeps every row
+            shapes = (analysis.sizes(value) or () for value in node.outputs)
+            if not all(any(s.divide(size) for s in shape) for shape in shapes):
+                return node
+        elif node.op_type != "RoiAlign" and analysis.operand(node, 1).origin is Origin.CONSTANT:
+            indices = analysis.used_shape(node, 1) or ()
+            if not any(symbol in dim.size.atoms for dim in indices):
+                return node
+    return None
 
 
 def reader(analysis: ShapeAnalysis, symbol: Symbol) -> ir.Node | None:

@@ -29,7 +29,7 @@ def holds(conditions: Iterable[Condition], values: Mapping[Symbol, Any]) -> Any:
     return result
 
 
-def _grid(symbol: Symbol) -> np.ndarray:
+def sizes_to_try(symbol: Symbol) -> np.ndarray:
     around = np.arange(max(symbol.traced - DENSE, 1), symbol.traced + DENSE)
     return np.union1d(np.arange(1, DENSE), around)
 
@@ -46,7 +46,7 @@ def pinned(condition: Condition) -> list[Symbol]:
     clamps = any(isinstance(atom, Pair) and not atom.is_floor for atom in condition.gap.atoms)
 
     def is_loose(symbol: Symbol, base: dict[Symbol, Any]) -> bool:
-        grid = _grid(symbol)
+        grid = sizes_to_try(symbol)
         found = grid[holds([condition], base | {symbol: grid})]
         if len(found) < 2:
             return False
@@ -78,7 +78,7 @@ def limits_of(symbol: Symbol, conditions: Sequence[Condition]) -> Limits:
     own = [c for c in conditions if symbol in c.gap.atoms]
     if not own:
         return Limits()
-    grid = _grid(symbol)
+    grid = sizes_to_try(symbol)
     found = grid[holds(own, {symbol: grid})]
     if not len(found):
         return Limits(symbol.traced, symbol.traced)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from onnxfix._findings import RefusalError
 from onnxfix._graphs import bodies, key, last_node
 from onnxfix._rewrite.saved_shapes import stripped
 from onnxfix._shapes.request import Request
+from onnxfix._verify import ties
 from onnxfix._verify.diverge import first_divergence
 from onnxfix._verify.failures import blamed, cannot_run
 from onnxfix._verify.job import Job
@@ -27,7 +28,7 @@ ORIGINAL = "the original, at the traced size"
 class Verdict:
     """What the result of a pass was checked against, and how it failed, if it did."""
 
-    against: str
+    against: str | None  # None if the original gives no answer
     why: str | None = None
     node: ir.Node | None = None
 
@@ -39,8 +40,7 @@ class BaselineRun:
     name: str
     staged: StagedModel
     request: Request
-    feed: Feed
-    outputs: Outputs
+    runs: tuple[tuple[Feed, Outputs], ...]  # the first has the kind of inputs used from then on
     complaint: str | None
 
     @classmethod
@@ -51,21 +51,50 @@ class BaselineRun:
             feed, outputs = job.first_run(staged, request.bind())
         except RunError as error:
             raise RefusalError([cannot_run(model, error)]) from error
-        return cls(name, staged, request, feed, outputs, job.runner.runtime.check(staged.data))
+        runs = [(feed, outputs)]
+        assert job.sampler is not None
+        if job.examples and job.sampler.samples is not job.examples[0].inputs:
+            real = replace(job.sampler, samples=job.examples[0].inputs)
+            with contextlib.suppress(RunError):
+                feed = job.feed(request.bind(), {}, sampler=real)
+                runs.append((feed, job.runner.run(staged, feed)))
+        return cls(name, staged, request, tuple(runs), job.runner.runtime.check(staged.data))
+
+    @property
+    def feed(self) -> Feed:
+        return self.runs[0][0]
+
+    @property
+    def outputs(self) -> Outputs:
+        return self.runs[0][1]
+
+    def also_at(self, job: Job, sizes: Mapping[str, int]) -> BaselineRun:
+        """The baseline with one more run, if the model takes these sizes."""
+        with contextlib.suppress(RunError):
+            feed = job.feed(self.request.bind(), sizes)
+            return replace(self, runs=(*self.runs, (feed, job.runner.run(self.staged, feed))))
+        return self
 
     def check(self, job: Job, model: ir.Model, with_checker: bool = True) -> Verdict:
         """`model` must give the same outputs, and the checker must have no new complaint."""
         runner = job.runner
         staged = runner.load(model)
-        try:
-            got = runner.run(staged, self.feed)
-        except RunError as error:
-            return Verdict(self.name, str(error), blamed(model, error))
-        want = [_as_row(a, b) for a, b in zip(self.outputs, got, strict=False)]
-        if why := runner.tolerance.first(staged.names, got, want):
-            analysis = job.analyse(self.staged.model, self.request)
-            node = first_divergence(runner, analysis, model, self.feed, [self.feed])
-            return Verdict(self.name, why, node or last_node(model))
+        for feed, outputs in self.runs:
+            try:
+                got = runner.run(staged, feed)
+            except RunError as error:
+                return Verdict(self.name, str(error), blamed(model, error))
+            why = runner.tolerance.first(staged.names, got, list(map(_as_row, outputs, got)))
+            if why and (
+                tied := ties.with_same_choices(
+                    runner, model, feed, self.staged.model, [ties.Share(feed)]
+                )
+            ):
+                why = runner.tolerance.first(staged.names, got, list(map(_as_row, tied[0], got)))
+            if why:
+                analysis = job.analyse(self.staged.model, self.request)
+                node = first_divergence(runner, analysis, model, feed, [feed])
+                return Verdict(self.name, why, node or last_node(model))
         why = self.new_complaint(job, model, staged) if with_checker else None
         return Verdict(self.name, why, last_node(model))
 
@@ -92,10 +121,7 @@ def check_early_pass(
             return BaselineRun.of(job, before, request).check(job, after)
         if before.opset_imports[""] != after.opset_imports[""]:  # too old for the runtime
             with contextlib.suppress(RunError):
-                feed = job.feed(request.bind(), {})
-                want, got = (runner.evaluate(runner.load(m), feed) for m in (before, after))
-                why = runner.tolerance.first([v.name or "" for v in after.graph.outputs], got, want)
-                return Verdict("the original, in ONNX's reference evaluator", why, last_node(after))
+                return _evaluated(job, request, before, after)
     elif upstream := _upstream(before, altered):
         with contextlib.suppress(RunError):
             feed, want = job.first_run(runner.exposing(before, list(upstream)), request.bind())
@@ -105,7 +131,30 @@ def check_early_pass(
             )
             why, node = next(((why, n) for why, n in differences if why), (None, None))
             return Verdict("the original, upstream of the change", why, node)
-    return Verdict("a run of the result alone, since the original gives no answer")
+    return Verdict(None)
+
+
+def _evaluated(job: Job, request: Request, before: ir.Model, after: ir.Model) -> Verdict:
+    """Compare every value of an opset conversion in ONNX's reference evaluator.
+
+    That has faults of its own in old opsets: before opset 7 it counts the pads of an AveragePool.
+    So a difference that starts at a node which the conversion left alone says nothing.
+    """
+    runner, feed = job.runner, job.feed(request.bind(), {})
+    old, new = ({key(node): node for node in model.graph} for model in (before, after))
+    names = [name for name in old if name in new]
+    want, got = (runner.evaluate(runner.exposing(model, names), feed) for model in (before, after))
+    against = "the original, in ONNX's reference evaluator"
+    for name, a, b in zip(names, got, want, strict=True):
+        if why := runner.tolerance.difference(a, b):
+            changed = _form(old[name]) != _form(new[name])
+            return Verdict(against, why, new[name]) if changed else Verdict(None)
+    return Verdict(against)
+
+
+def _form(node: ir.Node) -> tuple[object, ...]:
+    attributes = {name: str(attribute.value) for name, attribute in node.attributes.items()}
+    return node.op_type, [value and value.name for value in node.inputs], attributes
 
 
 def _upstream(model: ir.Model, altered: Collection[str]) -> dict[str, ir.Node]:

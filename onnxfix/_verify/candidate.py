@@ -26,6 +26,8 @@ class Candidate:
     trusted: bool  # whether the baseline computes what the original does
     unbatched: ir.Model | None = None  # with the other axes free, and the batch as traced
     ragged: Mapping[str, int] = field(default_factory=dict)  # see `looped_batch`
+    # The rows are worked in groups although this node of the original picks them by number.
+    picker: ir.Node | None = None
 
     @property
     def as_it_came(self) -> bool:

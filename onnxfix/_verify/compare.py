@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,30 @@ SINGLE, HALF = 1e-3, 3e-2  # relative, by the narrowest float that the model com
 ROUNDED = 5e-2  # of the norm, where quantization can turn a rounding error into a whole step
 FLOOR = 1e-6
 HUGE = 1e30  # masks are filled with such numbers, which say nothing about scale
+NOISE = 1e-6  # of the largest value: a column below this holds nothing but rounding errors
+FEW, NARROW = 4, 16  # entries that give a column no spread; columns that may each be a quantity
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How two results differ. One that is not `certain` is no evidence either way."""
+
+    why: str
+    certain: bool = True
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """Elements may differ by `rtol * |want| + atol`; by default `atol` is `rtol * std(want)`."""
+    """Elements may differ by `rtol * |want| + atol`.
+
+    By default `atol` is `rtol` times the standard deviation of the element's column, since boxes
+    in pixels and scores below 1 often share a tensor. Any axis may be the one of the columns.
+    """
 
     rtol: float = SINGLE
     atol: float | None = None
     norm: float = 0.0  # a difference that is this small beside the spread passes as a whole
+    by_column: bool = True
 
     @classmethod
     def for_model(cls, model: ir.Model, rtol: float | None, atol: float | None) -> Tolerance:
@@ -35,45 +51,161 @@ class Tolerance:
         return cls(default if rtol is None else rtol, atol, ROUNDED * (quantized and not given))
 
     def difference(self, got: Any, want: Any) -> str | None:
-        """Why `got` is not `want`, or None. NaN equals NaN."""
+        """Why `got` is certainly not `want`, or None."""
+        found = self.compare(got, want)
+        return found.why if found and found.certain else None
+
+    def compare(self, got: Any, want: Any) -> Difference | None:
+        """None if they agree. NaN equals NaN."""
         if isinstance(want, Mapping):
             if not isinstance(got, Mapping) or got.keys() != want.keys():
-                return "other keys"
-            return self.difference(np.array([got[k] for k in want]), np.array([*want.values()]))
+                return Difference("other keys")
+            return self.compare(np.array([got[k] for k in want]), np.array([*want.values()]))
         if want is None or got is None:
-            return None if want is got else "one is absent"
+            return None if want is got else Difference("one is absent")
         if isinstance(got, list):
             if len(got) != len(want):
-                return f"{len(got)} items instead of {len(want)}"
-            return next(filter(None, map(self.difference, got, want)), None)
+                return Difference(f"{len(got)} items instead of {len(want)}")
+            return worst(map(self.compare, got, want))
         got, want = np.asarray(got), np.asarray(want)
         if got.shape != want.shape:
-            return f"shape {list(got.shape)} instead of {list(want.shape)}"
+            return Difference(f"shape {list(got.shape)} instead of {list(want.shape)}")
         if got.dtype.kind in "OSU" or (got.dtype.kind in "biu" and not self.norm):
             wrong = got != want
-            return f"{wrong.sum()} of {wrong.size} values differ" if wrong.any() else None
-        return self._numbers(got, want)
-
-    def _numbers(self, got: np.ndarray, want: np.ndarray) -> str | None:
+            return (
+                Difference(f"{wrong.sum()} of {wrong.size} values differ") if wrong.any() else None
+            )
         with np.errstate(all="ignore"):
-            same = (got == want) | ((got != got) & (want != want))
-            if same.all():
-                return None
-            spread = scale(want)
-            got, want = got[~same].astype(np.float64), want[~same].astype(np.float64)
-            gaps = np.abs(got - want)
-            atol = self.rtol * spread + FLOOR if self.atol is None else self.atol
-            wrong = ~(gaps <= self.rtol * np.abs(want) + atol) | np.isinf(want)
-            if not wrong.any() or np.sqrt((gaps**2).sum() / same.size) < self.norm * spread:
-                return None
-        return f"{wrong.sum()} of {same.size} values differ, by up to {np.max(gaps[wrong]):.3g}"
+            return self._numbers(got, want)
+
+    def compare_all(
+        self, names: Sequence[str], got: Sequence[Any], want: Sequence[Any]
+    ) -> Difference | None:
+        """The worst difference between two lists of outputs."""
+        found = ((name, self.compare(a, b)) for name, a, b in zip(names, got, want, strict=False))
+        return worst(d and replace(d, why=f"{name!r}: {d.why}") for name, d in found)
 
     def first(self, names: Sequence[str], got: Sequence[Any], want: Sequence[Any]) -> str | None:
-        """The first difference between two lists of outputs."""
-        for name, a, b in zip(names, got, want, strict=False):
-            if why := self.difference(a, b):
-                return f"{name!r}: {why}"
-        return None
+        """The first certain difference between two lists of outputs."""
+        found = self.compare_all(names, got, want)
+        return found.why if found and found.certain else None
+
+    def allowance(self, want: np.ndarray) -> np.ndarray:
+        """How far each element may be off, on the scale of its column."""
+        if self.atol is not None:
+            return self.rtol * np.abs(want) + self.atol
+        ordinary = _ordinary(want)
+        spread: Any = scale(want)
+        for others in _across_columns(want):
+            spread = np.minimum(spread, _column_spread(ordinary, others))
+        return self.rtol * (np.abs(want) + spread) + FLOOR
+
+    def _numbers(self, got: np.ndarray, want: np.ndarray) -> Difference | None:
+        same = (got == want) | ((got != got) & (want != want))
+        if same.all():
+            return None
+        got, want = as_floats(got), as_floats(want)
+        gaps, spread = np.where(same, 0, np.abs(got - want)), scale(want)
+        atol = self.rtol * spread + FLOOR if self.atol is None else self.atol
+        wrong = ~same & (~(gaps <= self.rtol * np.abs(want) + atol) | np.isinf(want))
+        if wrong.any() and not _rms(gaps) < self.norm * spread:
+            return Difference(_counted(wrong, gaps))
+        if self.atol is not None or not self.by_column:
+            return None
+        return worst(self._columns(got, want, gaps, others) for others in _across_columns(want))
+
+    def _columns(
+        self, got: np.ndarray, want: np.ndarray, gaps: np.ndarray, others: tuple[int, ...]
+    ) -> Difference | None:
+        """Judge each column on its own scale, once the tensor has passed as a whole.
+
+        A column of small values may also be the rounding errors of large ones, as where a Relu
+        lets almost nothing through. So a difference is certain only if it is too large for that,
+        or if it runs through most of the column.
+        """
+        whole, want = scale(want), _ordinary(want)
+        spread = _column_spread(want, others)
+        peak = np.maximum(np.abs(want), np.abs(_ordinary(got))).max(others, keepdims=True)
+        wrong = gaps > self.rtol * (np.abs(want) + spread) + FLOOR
+        wrong &= peak > NOISE * peak.max()
+        if self.norm:
+            wrong &= _rms(gaps, others) > self.norm * (spread + _rms(want, others))
+        if not wrong.any():
+            return None
+        large = gaps > (max(self.rtol, 10 * self.norm) / 10) * whole
+        throughout = (wrong.mean(others, keepdims=True) > 0.5) & (
+            want.size >= 2 * FEW * spread.size
+        )
+        visible = _rms(gaps, others) > self.rtol / 100 * whole
+        certain = (wrong & (large | (throughout & visible))).any()
+        return Difference(f"on the scale of their columns, {_counted(wrong, gaps)}", bool(certain))
+
+
+def worst(differences: Iterable[Difference | None]) -> Difference | None:
+    """The first certain difference, or else the first of any."""
+    found = None
+    for difference in filter(None, differences):
+        if difference.certain:
+            return difference
+        found = found or difference
+    return found
+
+
+def as_floats(array: np.ndarray) -> np.ndarray:
+    narrow = array.dtype.itemsize <= 2 or array.dtype == np.float32
+    return array.astype(np.float32 if narrow else np.float64, copy=False)
+
+
+def _counted(wrong: np.ndarray, gaps: np.ndarray) -> str:
+    return f"{wrong.sum()} of {wrong.size} values differ, by up to {np.max(gaps[wrong]):.3g}"
+
+
+def _rms(array: np.ndarray, axes: tuple[int, ...] | None = None) -> np.ndarray:
+    return np.sqrt(np.square(array).mean(axes, np.float64, keepdims=True))
+
+
+def _ordinary(array: np.ndarray) -> np.ndarray:
+    return np.where(np.abs(array) < HUGE, array, 0)
+
+
+def _across_columns(array: np.ndarray) -> list[tuple[int, ...]]:
+    """For each axis that may tell columns apart, the axes that run within one column."""
+    axes = [axis for axis, size in enumerate(array.shape) if size > 1]
+    return [tuple(other for other in range(array.ndim) if other != axis) for axis in axes]
+
+
+def _column_spread(want: np.ndarray, others: tuple[int, ...]) -> np.ndarray:
+    spread = want.std(others, np.float64, keepdims=True)
+    if want.size < FEW * spread.size and spread.size > NARROW:
+        # One row of logits is no thousand columns, each with the scale of its only value.
+        return np.maximum(spread, np.median(np.abs(want)))
+    return spread
+
+
+def varies(a: Any, b: Any, tolerance: Tolerance, error: float = math.inf) -> bool:
+    """Whether two answers differ by enough that a comparison would tell one from the other.
+
+    An output may hardly depend on the input. That still tells, if the comparison came out far
+    closer than that, with `error` as its largest gap.
+    """
+    arrays = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
+    if not arrays or a.shape != b.shape or a.dtype.kind in "biuOSU" or not a.size:
+        return tolerance.difference(a, b) is not None
+    with np.errstate(all="ignore"):
+        a, b = as_floats(a), as_floats(b)
+        gaps = np.nan_to_num(np.abs(a - b), nan=0, posinf=0)
+        # An error that is large beside the values themselves has passed only by the floor.
+        finer = gaps > max(10 * error, min(1000 * error, 4 * FLOOR))
+        finer &= gaps > 16 * np.finfo(a.dtype).eps * np.abs(a)
+        return bool(finer.any() or (gaps > 4 * tolerance.allowance(a)).any())
+
+
+def largest_gap(got: Any, want: Any) -> float:
+    want = np.asarray(want) if isinstance(got, np.ndarray) else None
+    if want is None or got.shape != want.shape or got.dtype.kind in "OSU":
+        return math.inf
+    with np.errstate(all="ignore"):
+        return float(np.nan_to_num(np.abs(as_floats(got) - as_floats(want))).max(initial=0))
 
 
 def scale(array: np.ndarray) -> float:

@@ -1,9 +1,11 @@
-"""Find the first node at which two models part ways, by comparing their inner tensors."""
+"""Compare inner tensors, to find the node where two models part ways or where rows meet."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,9 +42,7 @@ def first_divergence(
         if value.name and value.name in present and analysis.tensors[value].origin is Origin.DATA
     ]
 
-    def weight(value: ir.Value) -> int:
-        return math.prod(size.traced for size in analysis.sizes(value) or ()) * len(feeds)
-
+    weight = functools.partial(_weight, analysis, len(feeds))
     if sparse:
         values = values[:: 1 + sum(map(weight, values)) // CHUNK]
     for chunk in _chunks(values, weight):
@@ -57,6 +57,31 @@ def first_divergence(
             if _differs(tensor, rows, group, tolerance or runner.tolerance):
                 return value.producer()
     return None
+
+
+def first_meeting(
+    runner: Runner, analysis: ShapeAnalysis, feed: Feed, changed: Sequence[Feed]
+) -> ir.Node | None:
+    """The first node with an element that moves in each of the `changed` feeds.
+
+    Each of those changes other rows of `feed`. This shows rows meeting before a threshold further
+    on can hide it, as in `x / max(peak, 10)`.
+    """
+    tensors = ((v, analysis.tensors[v]) for node in analysis.model.graph for v in node.outputs[:1])
+    values = [value for value, tensor in tensors if value.name and tensor.origin is Origin.DATA]
+    for chunk in _chunks(values, functools.partial(_weight, analysis, 1 + len(changed))):
+        staged = runner.exposing(analysis.model, [value.name or "" for value in chunk])
+        results = [runner.run(staged, one) for one in (feed, *changed)]
+        for value, before, *afters in zip(chunk, *results, strict=True):
+            if isinstance(before, np.ndarray) and all(a.shape == before.shape for a in afters):
+                moved = [(a != before) & ((a == a) | (before == before)) for a in afters]
+                if np.logical_and.reduce(moved).any():
+                    return value.producer()
+    return None
+
+
+def _weight(analysis: ShapeAnalysis, runs: int, value: ir.Value) -> int:
+    return math.prod(size.traced for size in analysis.sizes(value) or ()) * runs
 
 
 def _chunks(values: list[ir.Value], weight: Callable[[ir.Value], int]) -> Iterator[list[ir.Value]]:
@@ -74,4 +99,4 @@ def _differs(got: Any, rows: list[Any], group: int, tolerance: Tolerance) -> boo
     want = np.sort(np.concatenate([row.ravel() for row in rows]))[::group]
     if got.size != want.size:
         return False  # shared by all rows, or padded
-    return tolerance.difference(np.sort(got.ravel()), want) is not None
+    return replace(tolerance, by_column=False).difference(np.sort(got.ravel()), want) is not None

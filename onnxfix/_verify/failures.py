@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxfix._findings import REPORT_IT, refused
+from onnxfix._findings import REPORT_IT, RefusalError, refused
 from onnxfix._graphs import last_node, real_inputs
 from onnxfix._results import Finding
 from onnxfix._verify.runtime import RunError
@@ -14,6 +14,10 @@ NO_CHECKS = "--no-verify goes on without running the model"
 
 def check_failed(node: ir.Node | None, message: str, advice: str = REPORT_IT) -> Finding:
     return refused("check-failed", node, message, advice)
+
+
+def outside_limits(node: ir.Node | None, message: str) -> RefusalError:
+    return RefusalError([refused("outside-limits", node, message, "ask for sizes within that")])
 
 
 def blamed(model: ir.Model, error: RunError) -> ir.Node | None:

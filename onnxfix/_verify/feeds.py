@@ -11,26 +11,32 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix._shapes.roles import Role
+from onnxfix._shapes.roles import Role, is_mask
+from onnxfix._sizes.algebra import Size
 from onnxfix._verify.runtime import RunError
 
 STYLES = ("signed", "positive", "ones", "zeros")  # tried in turn until the original runs
+LOUDNESS = ((16, True), (256, True), (16, False), (-16, False), (1024, False))  # factor, signed
 Shapes = Mapping[str, tuple[int, ...] | None]
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """Random inputs with distinct rows, indices inside their tables, and padded masks."""
+    """Random inputs with distinct rows, indices inside their tables, and padded masks.
+
+    An input in `samples` is made from that instead.
+    """
 
     inputs: Sequence[ir.Value]
     roles: Mapping[str, Role]
     gibibytes: float
-    samples: Mapping[str, np.ndarray] = field(default_factory=dict)
+    samples: Mapping[str, Any] = field(default_factory=dict)
     style: str = STYLES[0]
 
     def is_mask(self, value: ir.Value) -> bool:
-        named = "mask" in (value.name or "").lower()
-        return value.dtype == ir.DataType.BOOL or (named and value.name not in self.samples)
+        return value.dtype == ir.DataType.BOOL or (
+            is_mask(value) and value.name not in self.samples
+        )
 
     def feed(self, shapes: Shapes, sizes: Mapping[str, int], seed: int = 0) -> dict[str, Any]:
         count = sum(math.prod(shape or ()) for shape in shapes.values())
@@ -44,11 +50,24 @@ class Sampler:
             name = value.name or ""
             random = np.random.default_rng([seed, zlib.crc32(name.encode(errors="replace"))])
             shape = shapes.get(name)
-            if name in self.samples:
-                feed[name] = _resized(self.samples[name], shape, seed)
+            sample = self.samples.get(name)
+            if isinstance(sample, np.ndarray) and sample.size:
+                feed[name] = self._within_role(name, _resized(sample, shape, seed), sizes)
             else:
                 feed[name] = self._typed(value, value.type, shape, sizes, random)
         return feed
+
+    def _within_role(self, name: str, array: np.ndarray, sizes: Mapping[str, int]) -> np.ndarray:
+        """Real indices and lengths, brought inside the axes that they are about."""
+        role = self.roles.get(name)
+        if role is None or array.dtype.kind not in "iu" or array.max() <= _largest(role, sizes):
+            return array
+        top = _largest(role, sizes)
+        return (
+            np.minimum(array, top)
+            if role.up_to
+            else np.where(array > top, array % (top + 1), array)
+        )
 
     def _typed(
         self,
@@ -93,10 +112,11 @@ class Sampler:
         if self.is_mask(value) and value.dtype != ir.DataType.BOOL:
             return np.ones(shape)
         if role is not None and whole:
-            top = min(
-                b.evaluate({s: sizes.get(s.name, s.traced) for s in b.symbols}) for b in role.bounds
-            )
-            return random.integers(0, max(top, 1), shape) + role.lengths
+            top = _largest(role, sizes)
+            values = random.integers((top + 1) // 2 if role.up_to else 0, top + 1, shape)
+            if role.up_to and values.size:
+                values.flat[0] = top  # a mask may be made as long as the longest row
+            return values
         if value.dtype == ir.DataType.BOOL:
             return random.integers(0, 2, shape)
         if whole:
@@ -104,6 +124,32 @@ class Sampler:
         if self.style == "signed" and shape:
             return random.standard_normal(shape, np.float32)
         return random.uniform(0.1, 1, shape)
+
+
+def _largest(role: Role, sizes: Mapping[str, int]) -> int:
+    def at(size: Size) -> int:
+        return int(size.evaluate({s: sizes.get(s.name, s.traced) for s in size.symbols}))
+
+    return max(min([*(at(size) - 1 for size in role.below), *map(at, role.up_to)]), 0)
+
+
+def louder(
+    feed: Mapping[str, Any], names: Sequence[str], factor: int, signed: bool
+) -> dict[str, Any]:
+    """The feed with these inputs scaled up, and all of one sign unless `signed`."""
+    return dict(feed) | {n: scaled(feed[n] if signed else abs(feed[n]), factor) for n in names}
+
+
+def signals(feed: Mapping[str, Any], inputs: Sequence[ir.Value]) -> list[str]:
+    """The inputs that may be scaled: tensors of floats, other than masks and single settings."""
+    floats = (v for v in inputs if v.dtype and v.dtype.is_floating_point() and not is_mask(v))
+    arrays = ((v.name or "", feed.get(v.name or "")) for v in floats)
+    return [name for name, array in arrays if isinstance(array, np.ndarray) and array.size > 1]
+
+
+def scaled(array: np.ndarray, factor: Any) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return (array.astype(np.float64) * factor).astype(array.dtype)
 
 
 def _resized(sample: np.ndarray, shape: tuple[int, ...] | None, seed: int) -> np.ndarray:

@@ -2,82 +2,144 @@
 
 from __future__ import annotations
 
-import math
+import functools
 from collections.abc import Mapping
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from onnxfix._findings import RefusalError, refused
 from onnxfix._graphs import last_node
-from onnxfix._results import Axis, Evidence, Finding, Limits
+from onnxfix._passes.same_padding import doubtful_sizes
+from onnxfix._results import Axis, Finding, Limits
+from onnxfix._shapes.analysis import Origin, ShapeAnalysis
+from onnxfix._sizes.algebra import Size, Symbol
 from onnxfix._sizes.limits import holds, limits_of
+from onnxfix._verify.answers import other_batch, padding, truth
 from onnxfix._verify.candidate import Candidate
-from onnxfix._verify.examine import Examiner, Tally
+from onnxfix._verify.evidence import Comparison, Demands, grade
+from onnxfix._verify.exam import Exam
+from onnxfix._verify.failures import outside_limits
 from onnxfix._verify.job import Job
-from onnxfix._verify.oracles import Oracles
-from onnxfix._verify.probes import Prober
+from onnxfix._verify.new_sizes import run_all
+from onnxfix._verify.probes import SMALL_STRIDE
 
 
 def check(job: Job, candidate: Candidate) -> tuple[tuple[Axis, ...], list[Finding]]:
-    """The axes of `candidate` with their evidence, and any notes. Raises `RefusalError`."""
+    """The axes of `candidate` with their evidence, and any notes.
+
+    Raises `RefusalError`, or `LimitFoundError` if the candidate needs another guard.
+    """
     analysis, request = candidate.analysis, candidate.request
-    binding, conditions = analysis.reading.binding, analysis.solver.conditions()
-    limits = {name: limits_of(symbol, conditions) for name, symbol in binding.symbols.items()}
+    conditions, symbols = analysis.solver.conditions(), analysis.reading.binding.symbols
+    limits = {name: limits_of(symbol, conditions) for name, symbol in symbols.items()}
     _check_wishes(job, candidate, limits)
-    evidence = Tally()
-    if candidate.baseline is not None:
-        prober = Prober(request, binding, conditions, limits, job.options.ranges)
-        staged = job.runner.load(candidate.model)
-        oracles = Oracles(job, request, binding, candidate.baseline, candidate, staged, analysis)
-        Examiner(job, candidate, oracles, prober, limits, evidence).examine()
-    axes = tuple(_axis(job, candidate, name, limits[name], evidence) for name in limits)
-    if job.options.require and (weak := [a.name for a in axes if a.evidence != "verified"]):
-        message = f"{' and '.join(weak)} could only be inferred, for want of an independent answer"
-        advice = "give true outputs at another size with --inputs and --expect, or a reference"
+    axes = [
+        Axis(n, "unchecked", n == request.batch, request.axes[n].traced, limits[n]) for n in limits
+    ]
+    if candidate.baseline is None:
+        return tuple(axes), []
+    exam = Exam(job, candidate, candidate.baseline, limits)
+    comparisons = _examine(exam)
+    if complaint := candidate.baseline.new_complaint(job, candidate.model):
+        raise exam.refusal(None, {}, complaint)
+    axes = [_graded(exam, axis, comparisons) for axis in axes]
+    if job.options.require and (weak := [a for a in axes if a.evidence != "verified"]):
+        message = "; ".join(f"{axis.name} could only be inferred: {axis.reason}" for axis in weak)
+        advice = "give true outputs at such a size with --inputs and --expect, or a reference"
         raise not_verified(last_node(candidate.model), message, advice)
-    return axes, evidence.notes
+    return tuple(axes), exam.notes
 
 
 def not_verified(node: ir.Node | None, message: str, advice: str) -> RefusalError:
     return RefusalError([refused("not-verified", node, message, advice)])
 
 
+def _examine(exam: Exam) -> list[Comparison]:
+    runs = run_all(exam)
+    exam.job.progress("comparing with independent answers")
+    found = truth.compare(exam, runs)
+    # The source outranks the original, which may couple its rows otherwise at another batch.
+    answered = [
+        c.sizes
+        for c in found
+        if c.source != truth.EXPECTED and c.telling.issuperset(exam.data_outputs)
+    ]
+    found += other_batch.compare(exam, [run for run in runs if run.sizes not in answered])
+    for name in exam.prober.lengths:
+        if not any(sizes[name] != exam.request.sizes[name] for sizes in answered if sizes):
+            found += padding.compare(exam, name)
+    return found
+
+
+def _graded(exam: Exam, axis: Axis, comparisons: list[Comparison]) -> Axis:
+    name, free, symbol = axis.name, exam.request.axes[axis.name], exam.binding.symbols[axis.name]
+    low, top = exam.prober.bounds(name)
+    strided = dict.fromkeys(d for d in doubtful_sizes(exam.analysis) if d[0].symbols == (symbol,))
+    demands = Demands(
+        outputs=exam.data_outputs,
+        maybe_traced=None if free.traced is None else {free.traced, *free.maybe_traced},
+        pin=free.pin,
+        low=low,
+        top=top,
+        masks=_masks_by_position(exam.analysis, symbol),
+        remainders=[
+            (
+                functools.partial(_remainder, size, stride, symbol),
+                min(
+                    exam.prober.count_remainders(name, size, stride),
+                    stride if stride <= SMALL_STRIDE else 2,
+                ),
+            )
+            for size, stride in strided
+        ],
+        twins=[
+            other
+            for other in exam.prober.lengths
+            if other != name in exam.prober.lengths
+            and exam.request.axes[other].traced == free.traced
+        ],
+        no_answer=exam.no_answer.get(name),
+    )
+    least, most = exam.job.options.ranges.get(name, (0, None))
+    tried = sorted(size for size in exam.tried[name] if least <= size <= (most or size))
+    ran = replace(
+        axis,
+        limits=exam.limits[name],
+        tried=tuple(tried),
+        untried=tuple(sorted(exam.untried[name])),
+    )
+    return grade(ran, free.size, demands, comparisons)
+
+
+def _remainder(size: Size, stride: int, symbol: Symbol, at: int) -> int:
+    return int(size.evaluate({symbol: at})) % stride
+
+
+def _masks_by_position(analysis: ShapeAnalysis, symbol: Symbol) -> bool:
+    """Whether something that is no data has an entry for each pair of positions."""
+    tensors = (
+        value for value, tensor in analysis.tensors.items() if tensor.origin is not Origin.DATA
+    )
+    pairs = any(sum(symbol in size.atoms for size in analysis.sizes(v) or ()) > 1 for v in tensors)
+    return pairs or any(
+        node.op_type == "Trilu" or node.attributes.get_int("is_causal") for node in analysis.nodes
+    )
+
+
 def _check_wishes(job: Job, candidate: Candidate, limits: Mapping[str, Limits]) -> None:
     """Refuse a pinned size or a range that the model's limits rule out."""
-    conditions = candidate.analysis.solver.conditions()
+    conditions, symbols = (
+        candidate.analysis.solver.conditions(),
+        candidate.analysis.reading.binding.symbols,
+    )
     for name, axis in candidate.request.independent.items():
-        bounds, own = job.options.ranges.get(name), limits[name]
-        wrong = [
-            size
-            for size in bounds or ()
-            if not own.min - own.multiple_of < size <= (own.max or size)
-        ]
+        own, ends = limits[name], filter(None, job.options.ranges.get(name, ()))
+        wrong = [size for size in ends if not own.min - own.multiple_of < size <= (own.max or size)]
         wrong += [axis.pin] if axis.pin and not own.accepts(axis.pin) else []
         for size in wrong:
-            broken = (
-                c
-                for c in conditions
-                for s in c.gap.symbols
-                if s.name == name and not holds([c], {s: size})
-            )
-            if (condition := next(broken, None)) is not None:
-                message = f"{name} cannot be {size}: the model takes {own}"
-                raise RefusalError(
-                    [
-                        refused(
-                            "outside-limits", condition.node, message, "ask for sizes within that"
-                        )
-                    ]
-                )
-
-
-def _axis(job: Job, candidate: Candidate, name: str, limits: Limits, found: Tally) -> Axis:
-    axis, sources = candidate.request.axes[name], tuple(found.sources[name])
-    level: Evidence = "verified" if sources else "inferred"
-    if name in found.doubted and (limits.max is None or limits.max > axis.size):
-        level = "inferred"
-    if candidate.baseline is None:
-        level = "unchecked"
-    low, high = job.options.ranges.get(name, (0, math.inf))
-    tried = tuple(sorted(size for size in found.tried[name] if low <= size <= high))
-    return Axis(name, level, name == candidate.request.batch, axis.traced, limits, tried, sources)
+            for condition in (c for c in conditions if symbols[name] in c.gap.atoms):
+                if not holds([condition], {symbols[name]: size}):
+                    raise outside_limits(
+                        condition.node, f"{name} cannot be {size}: the model takes {own}"
+                    )

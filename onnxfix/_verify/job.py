@@ -19,6 +19,7 @@ from onnxfix._shapes.registry import operator_of
 from onnxfix._shapes.request import Binding, Request
 from onnxfix._shapes.roles import input_roles
 from onnxfix._shapes.walk import Recogniser, analyse
+from onnxfix._verify.examples import Example
 from onnxfix._verify.feeds import STYLES, Sampler
 from onnxfix._verify.runner import Outputs, Runner, StagedModel
 from onnxfix._verify.runtime import RunError
@@ -32,8 +33,7 @@ class Job:
 
     options: Options
     runner: Runner
-    samples: Mapping[str, np.ndarray]
-    expected: Mapping[str, np.ndarray]
+    examples: Sequence[Example]
     on_progress: Callable[[str], None]
     sampler: Sampler | None = None
     _observed: dict[tuple[Any, ...], dict[str, tuple[int, ...]]] = field(default_factory=dict)
@@ -43,10 +43,22 @@ class Job:
         logger.debug("%s", step)
         self.on_progress(step)
 
-    def feed(self, binding: Binding, sizes: Mapping[str, int], seed: int = 0) -> dict[str, Any]:
-        assert self.sampler is not None
+    def feed(
+        self,
+        binding: Binding,
+        sizes: Mapping[str, int],
+        seed: int = 0,
+        sampler: Sampler | None = None,
+    ) -> dict[str, Any]:
+        sampler = sampler or self.sampler
+        assert sampler is not None
         every = {symbol.name: size for symbol, size in binding.at(sizes).items()}
-        return self.sampler.feed(binding.shapes(sizes), every, seed)
+        return sampler.feed(binding.shapes(sizes), every, seed)
+
+    @property
+    def has_truth(self) -> bool:
+        given = self.options.reference is not None or any(e.outputs for e in self.examples)
+        return self.options.verify and given
 
     def analyse(
         self,
@@ -68,7 +80,7 @@ class Job:
         analysis = analyse(model, reading, recognisers)
         if self.sampler is None:
             budget = self.options.budget.check_memory
-            self.sampler = Sampler(real_inputs(model), input_roles(analysis), budget, self.samples)
+            self.sampler = Sampler(real_inputs(model), input_roles(analysis), budget)
         for first_round in (True, False):
             names = _unobserved(analysis, first_round)
             if names and self.options.verify and self._observe(model, binding, names, observed):
@@ -97,25 +109,45 @@ class Job:
 
     def first_run(self, staged: StagedModel, binding: Binding) -> tuple[dict[str, Any], Outputs]:
         """Run at the traced sizes, and from then on use the kind of inputs that worked."""
-        assert self.sampler is not None
-        start, runs, errors = self.sampler, [], []
-        for style in STYLES[STYLES.index(start.style) :]:
-            self.sampler = replace(start, style=style)
+        start, errors, with_nan = self.sampler, [], None
+        for sampler in self._samplers():
+            self.sampler = sampler
             try:
                 feed = self.feed(binding, {})
-                runs.append((self.sampler, feed, self.runner.run(staged, feed)))
+                outputs = self.runner.run(staged, feed)
             except RunError as error:
                 errors.append(error)
                 if error.kind != "run":
                     break
                 continue
-            if len(runs) > 1 or not any(map(_has_nan, runs[-1][2])):
-                break
-        if not runs:
+            if not any(map(_has_nan, outputs)):
+                return feed, outputs
+            with_nan = with_nan or (self.sampler, feed, outputs)
+        if with_nan is None:
             self.sampler = start
             raise errors[0]
-        self.sampler, feed, outputs = runs[0] if any(map(_has_nan, runs[-1][2])) else runs[-1]
+        self.sampler, feed, outputs = with_nan
         return feed, outputs
+
+    def _samplers(self) -> list[Sampler]:
+        """Made-up inputs come first, so that real ones can only add to what is checked.
+
+        Of the real ones they keep the settings, such as a sample rate, that no draw would hit.
+        """
+        current = self.sampler
+        assert current is not None
+        first = self.examples[0].inputs if self.examples else {}
+        settings = {
+            n: a for n, a in first.items() if getattr(a, "size", 0) == 1 and n not in current.roles
+        }
+        found = [replace(current, samples=settings, style=style) for style in STYLES[:2]]
+        found += [
+            replace(current, samples=samples, style=style)
+            for style in STYLES
+            for samples in (*(example.inputs for example in self.examples), {})
+            if samples or settings or style not in STYLES[:2]
+        ]
+        return [current, *found] if current.samples or current.style != STYLES[0] else found
 
 
 def _has_nan(result: Any) -> bool:

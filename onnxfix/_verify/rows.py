@@ -1,14 +1,14 @@
-"""The answer for a batch, put together from the original's answers for each row."""
+"""Take the rows of a batch apart, and put a model's answers for them together again."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from onnxfix._verify.compare import Tolerance, scale
+from onnxfix._verify.compare import Difference, Tolerance, varies, worst
 from onnxfix._verify.runner import Feed, Outputs, Runner, StagedModel
 
 
@@ -23,86 +23,96 @@ class Rows:
 
     def pick(self, feed: Feed, count: int, rows: Sequence[int]) -> dict[str, Any]:
         """These rows of a feed that has `count`."""
-        picked = dict(feed)
-        for name, axis in self.axes.items():
-            picked[name] = _take(feed[name], count, rows, axis)
-        return picked
+        return dict(feed) | {n: _take(feed[n], count, rows, axis) for n, axis in self.axes.items()}
+
+    def join(self, feed: Feed, more: Feed) -> dict[str, Any]:
+        """`feed` with the rows of another after its own."""
+        return dict(feed) | {n: np.concatenate([feed[n], more[n]], a) for n, a in self.axes.items()}
 
     def answers(self, feed: Feed, count: int) -> list[Outputs]:
         """The outputs for each row, from a group that holds nothing but copies of it."""
         feeds = (self.pick(feed, count, [row] * self.group) for row in range(count))
         return [self.runner.run(self.staged, one) for one in feeds]
 
-    def output_axes(self, feed: Feed, tolerance: Tolerance) -> dict[str, int] | None:
-        """The batch axis of each output, or None unless every row is independent of the others.
+    def output_axes(self, feed: Feed) -> dict[str, int] | None:
+        """The batch axis of each output, or None unless each row answers as it does alone.
 
         `feed` holds one group.
         """
         together, answers = self.runner.run(self.staged, feed), self.answers(feed, self.group)
-        found = {}
+        tolerance, found = self.runner.tolerance, {}
         for index, (name, got) in enumerate(zip(self.staged.names, together, strict=True)):
-            parts = [answer[index] for answer in answers]
-            if not isinstance(got, np.ndarray):
-                return None
+            parts = [Part(answer[index], self.group) for answer in answers]
             fits = [
                 axis
-                for axis, size in enumerate(got.shape)
-                if size == self.group and mismatch(got, parts, axis, self.group, tolerance) is None
+                for axis, size in enumerate(got.shape if isinstance(got, np.ndarray) else ())
+                if size == self.group
+                and not ((d := mismatch(got, parts, range(size), axis, tolerance)) and d.certain)
             ]
             if not fits or (
-                len(fits) > 1 and not is_telling([[part] for part in parts], tolerance)
+                len(fits) > 1 and not varies(parts[0].output, parts[-1].output, tolerance)
             ):
                 return None
             found[name] = fits[0]
         return found
 
 
-def _take(value: Any, count: int, rows: Sequence[int], axis: int) -> Any:
+@dataclass(frozen=True)
+class Part:
+    """The answer for one row: that at `position` of an output for `group` rows."""
+
+    output: Any
+    group: int
+    position: int = 0
+
+    def alone(self, axis: int, outer: int = 1) -> np.ndarray:
+        return _take(self.output, self.group, [self.position], axis, outer)
+
+
+def _take(value: Any, count: int, rows: Sequence[int], axis: int, outer: int = 1) -> Any:
+    """These rows of an axis that is `outer * count * inner` long."""
     if isinstance(value, list):
-        return [_take(item, count, rows, axis) for item in value]
-    parts = np.split(value, count, axis)
-    return np.concatenate([parts[row] for row in rows], axis)
+        return [_take(item, count, rows, axis, outer) for item in value]
+    before, length, after = value.shape[:axis], value.shape[axis], value.shape[axis + 1 :]
+    split = value.reshape(*before, outer, count, length // (outer * count), *after)
+    return split.take(rows, axis + 1).reshape(*before, length // count * len(rows), *after)
 
 
 def mismatch(
-    got: Any, parts: Sequence[Any], axis: int | None, group: int, tolerance: Tolerance
-) -> str | None:
-    """Why `got` is not the rows' `parts` joined along `axis`. With no axis they share a value."""
+    got: Any, parts: Sequence[Part], order: Sequence[int], axis: int | None, tolerance: Tolerance
+) -> Difference | None:
+    """How `got` differs from the `parts`, joined in `order` along `axis`.
+
+    With no axis, the rows share one value.
+    """
     if axis is None:
-        return next(filter(None, (tolerance.difference(got, part) for part in parts)), None)
-    if isinstance(got, list):
-        return tolerance.difference(got, [x for part in parts for x in part[: len(part) // group]])
-    if np.ndim(parts[0]) == 0:
-        return tolerance.difference(got, np.stack(parts))
-    if len({np.delete(part.shape, axis).tobytes() for part in parts}) > 1:
-        return "the rows' answers differ in shape"
-    length = parts[0].shape[axis] // group
-    why = None
-    # The batch is usually the outermost factor of its axis, but a traced one may lie further in.
-    for outer in (
-        n for n in range(1, max(length, 1) + 1) if length % n == 0 and (n == 1 or group > 1)
-    ):
-        blocks = [np.split(part, outer, axis) for part in parts]
-        firsts = [np.split(row[k], group, axis)[0] for k in range(outer) for row in blocks]
-        if (found := tolerance.difference(got, np.concatenate(firsts, axis))) is None:
+        return worst(tolerance.compare(got, part.output) for part in parts)
+    first = None
+    for want in _joined(parts, order, axis):
+        if (found := tolerance.compare(got, want)) is None:
             return None
-        why = why or found
-    return why
+        first = found if first is None or (first.certain and not found.certain) else first
+    return first or Difference("the rows' answers differ in shape")
 
 
-def is_telling(answers: Sequence[Outputs], tolerance: Tolerance) -> bool:
-    """Whether the rows' answers differ by enough that mixing them up would show."""
-    for first, second in zip(answers[0], answers[-1], strict=True):
-        if (
-            not isinstance(first, np.ndarray)
-            or first.dtype.kind != "f"
-            or first.shape != second.shape
-        ):
-            if tolerance.difference(first, second) is None:
-                return False
-            continue
-        with np.errstate(all="ignore"):
-            gaps = np.abs(first.astype(np.float64) - second)
-            if not np.any(gaps > 4 * tolerance.rtol * (np.abs(first) + scale(first))):
-                return False
-    return True
+def _joined(parts: Sequence[Part], order: Sequence[int], axis: int) -> Iterator[Any]:
+    """Each way to join the rows."""
+    outputs, group = [part.output for part in parts], parts[0].group
+    if isinstance(outputs[0], list):
+        items = [p.output[p.position * (n := len(p.output) // group) :][:n] for p in parts]
+        yield [item for row in order for item in items[row]]
+    elif np.ndim(outputs[0]) == 0:
+        yield np.stack(outputs)[list(order)]
+    elif len({np.delete(output.shape, axis).tobytes() for output in outputs}) == 1:
+        if group == 1 or len({output.shape for output in outputs}) > 1:
+            yield np.concatenate([outputs[row] for row in order], axis)
+            return
+        # The batch is usually the outermost factor of its axis, but a traced one may lie inside.
+        length, rest = divmod(outputs[0].shape[axis], group)
+        for outer in (n for n in range(1, max(length, 1) + 1) if length % n == rest == 0):
+            shape = outputs[0].shape
+            split = (*shape[:axis], outer, length // outer, *shape[axis + 1 :])
+            rows = np.stack([part.alone(axis, outer).reshape(split) for part in parts], axis + 1)
+            yield rows.take(order, axis + 1).reshape(
+                *shape[:axis], length * len(order), *shape[axis + 1 :]
+            )

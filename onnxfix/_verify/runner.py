@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfix._files import Document
@@ -31,13 +32,14 @@ class StagedModel:
         return [value.name or "" for value in self.model.graph.outputs]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Runner:
     """The runtime, and the tolerance for the model under repair."""
 
     document: Document
     runtime: Runtime
     tolerance: Tolerance
+    _last: tuple[tuple[bytes, bool], Feed, Outputs] | None = None
 
     def load(self, model: ir.Model) -> StagedModel:
         draws = any(node.op_type in SEEDED for node in _nodes(model))
@@ -52,16 +54,26 @@ class Runner:
         return self.load(model)
 
     def run(self, staged: StagedModel, feed: Feed, optimize: bool = False) -> Outputs:
+        """The last run is remembered, since one check often starts where the other ended."""
+        session = staged.data, optimize
+        if self._last and self._last[0] == session and _same_feed(self._last[1], feed):
+            return self._last[2]
         if staged.draws:
             self.runtime.unload()
         (result,) = self.runtime.run(staged.data, [feed], optimize=optimize)
         if isinstance(result, RunError):
             raise result
+        self._last = session, feed, result
         return result
 
     def evaluate(self, staged: StagedModel, feed: Feed) -> Outputs:
         """Run in ONNX's reference evaluator, which is slow but knows every opset."""
         return self.runtime.evaluate(staged.data, feed)
+
+
+def _same_feed(a: Feed, b: Feed) -> bool:
+    arrays = all(isinstance(item, np.ndarray) for item in (*a.values(), *b.values()))
+    return arrays and a.keys() == b.keys() and all(np.array_equal(a[n], b[n]) for n in a)
 
 
 def _without_noise(model: ir.Model) -> ir.Model:

@@ -17,6 +17,7 @@ from onnxfix._options import Options
 from onnxfix._report import Report
 from onnxfix._results import Axis
 from onnxfix._verify.compare import Tolerance
+from onnxfix._verify.evidence import Comparison, Demands, grade
 from onnxfix._verify.final import not_verified
 from onnxfix._verify.runner import Runner
 from onnxfix._verify.runtime import Runtime
@@ -24,10 +25,7 @@ from onnxfix.torch._exporters import Draft
 from onnxfix.torch._goal import Goal
 from onnxfix.torch._reference import feed_of, filled
 from onnxfix.torch._rules import DimRule
-from onnxfix.torch._sweep import Sweep, Trials
-
-SOURCE = "the module"
-UNBOUNDED = 2**31 - 1
+from onnxfix.torch._sweep import SOURCE, Sweep, Trials
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ class _Guesses:
 
 
 def attempt(goal: Goal, draft: Draft, trials: Trials) -> Result:
-    """Raises `RefusalError` unless every axis ends up verified."""
+    """Raises `RefusalError` unless every axis was compared at a new size."""
     declared, frozen = goal.declare(draft)
     with (
         Document(declared, Budget()) as document,
@@ -68,7 +66,7 @@ def attempt(goal: Goal, draft: Draft, trials: Trials) -> Result:
         model, report = _repair(document, goal, draft, _Guesses(baked=not sound))
         swept = trials.sweep(runner, model, draft.inputs, report.axes)
         axes = tuple(_credited(axis, goal, swept) for axis in report.axes)
-        if weak := [axis.name for axis in axes if axis.evidence != "verified"]:
+        if weak := [axis.name for axis in axes if not _was_compared(axis)]:
             message = f"the module takes none of the other sizes tried for {' and '.join(weak)}"
             advice = "leave that axis static, or say which sizes it takes, such as '16*h'"
             raise not_verified(None, message, advice)
@@ -101,12 +99,30 @@ def _credited(axis: Axis, goal: Goal, swept: Sweep) -> Axis:
     if axis.traced is None:
         root = goal.sizes[rule.name or ""]
         axis = replace(axis, traced=rule.size(root) if rule.offset else root)
-    roots = {sizes[rule.name or ""] for sizes in swept.agreed}
-    if len(roots) < 2:
+
+    def along(comparison: Comparison) -> Comparison:
+        root = comparison.sizes[rule.name or ""]
+        return replace(comparison, sizes={axis.name: rule.size(root) if rule.offset else root})
+
+    records = list(map(along, swept.agreed))
+    sizes = {record.sizes[axis.name] for record in records}
+    if len(sizes) < 2 or axis.traced is None:
         return axis
-    tried = {*axis.tried, *(rule.size(root) if rule.offset else root for root in roots)}
-    against = tuple(dict.fromkeys([SOURCE, *axis.checked_against]))
-    return replace(axis, evidence="verified", tried=tuple(sorted(tried)), checked_against=against)
+    graded = grade(axis, axis.traced, Demands(swept.outputs, {axis.traced}), records)
+    better = graded if graded.evidence == "verified" and not axis.compared else axis
+    return replace(
+        better,
+        tried=tuple(sorted({*axis.tried, *sizes})),
+        compared=tuple(sorted({*axis.compared, *graded.compared})),
+        checked_against=tuple(dict.fromkeys([SOURCE, *axis.checked_against])),
+    )
+
+
+def _was_compared(axis: Axis) -> bool:
+    """An export whose outputs tell nothing, as those of an untrained detector, is not refused."""
+    return axis.evidence == "verified" or (
+        SOURCE in axis.checked_against and len(axis.tried) > 1 and axis.compared != (axis.traced,)
+    )
 
 
 def _repair(
@@ -135,13 +151,13 @@ def _options(goal: Goal, draft: Draft, guesses: _Guesses) -> Options:
     roots, traced, ranges = goal.sizes_of(draft.arguments), {}, {}
     for _, _, rule in places:
         name, root = _axis_name(rule), roots[rule.name or ""]
-        low, high = (rule.root(rule.nearest(1)), UNBOUNDED) if guesses.open_ended else (root, root)
-        sizes = [root, rule.low or low, rule.high or high]
-        size, low, high = map(rule.size, sizes) if rule.offset else sizes
+        low, high = (rule.root(rule.nearest(1)), None) if guesses.open_ended else (root, root)
+        scale = rule.size if rule.offset else int
+        size, low, high = scale(root), scale(rule.low or low), rule.high or high
         if size and guesses.baked:
             traced[name] = size
         if rule.low or rule.high:
-            ranges[name] = (max(low, 1), high)
+            ranges[name] = (max(low, 1), high and scale(high))
     example = feed_of(draft.arguments, draft.inputs, draft.model)
     samples = {n: a for n, a in example.items() if a.size and (guesses.real_data or not a.ndim)}
     return Options(

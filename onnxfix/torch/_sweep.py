@@ -16,6 +16,9 @@ import torch
 
 from onnxfix._findings import RefusalError
 from onnxfix._results import Axis, Finding
+from onnxfix._verify.answers import truth
+from onnxfix._verify.evidence import Answer, Comparison
+from onnxfix._verify.exam import data_outputs
 from onnxfix._verify.failures import check_failed
 from onnxfix._verify.final import not_verified
 from onnxfix._verify.runner import Runner
@@ -27,6 +30,7 @@ from onnxfix.torch._reference import Inputs, feed_of
 
 # An axis may always grow fourfold, and further while the inputs stay this small.
 GROWTH, LONGEST, MOST_ELEMENTS = 4, 2048, 2**16
+SOURCE = "the module"
 ADVICE = "compute with the sizes and not with Python numbers, or narrow the axis to where it holds"
 
 
@@ -34,7 +38,8 @@ ADVICE = "compute with the sizes and not with Python numbers, or narrow the axis
 class Sweep:
     """Where a model and the module agreed."""
 
-    agreed: list[Sizes] = field(default_factory=list)
+    outputs: list[str]  # that a comparison must be able to fail on
+    agreed: list[Comparison] = field(default_factory=list)
     notes: list[Finding] = field(default_factory=list)
     whole: bool = True
 
@@ -54,13 +59,17 @@ class Trials:
 
     def sweep(self, runner: Runner, model: ir.Model, inputs: Inputs, axes: Iterable[Axis]) -> Sweep:
         """Raises `RefusalError` at a wrong answer, or at an error inside the limits of `axes`."""
-        found, limits = Sweep(notes=list(self._notes)), {axis.name: axis for axis in axes}
+        found, limits = (
+            Sweep(data_outputs(model), notes=list(self._notes)),
+            {axis.name: axis for axis in axes},
+        )
         staged = runner.load(model)
         for sizes, arguments, want in self._trials:
             where = spell(sizes) or "the example"
             try:
-                got = runner.run(staged, feed_of(arguments, inputs, model))
-                why = runner.tolerance.first(staged.names, got, want)
+                got = runner.run(staged, feed := feed_of(arguments, inputs, model))
+                difference = truth.difference(runner, model, feed, got, want)
+                why = difference.why if difference and difference.certain else None
             except RunError as error:
                 why = str(error)
                 if any(not limits[n].accepts(size) for n, size in sizes.items() if n in limits):
@@ -71,7 +80,10 @@ class Trials:
             if why:
                 message = f"at {where}, the result differs from the module: {why}"
                 raise RefusalError([check_failed(None, message, ADVICE)])
-            found.agreed.append(sizes)
+            told = truth.telling(runner.tolerance, staged.names, got, want, self._trials[0][2])
+            found.agreed.append(
+                Comparison(Answer.TRUE, SOURCE, sizes, told, difference.why if difference else None)
+            )
         return found
 
 

@@ -175,7 +175,7 @@ def test_inputs_serve_where_random_data_will_not_do(command, repair):
 
 def coupled():
     """Its rows depend on each other, so the original cannot vouch for another batch size."""
-    body = "f = Reshape(x, flat)  top = ReduceMax(f)  y = Sub(f, top)"
+    body = "f = Reshape(x, flat)  top = ReduceSum(f)  y = Sub(f, top)"
     return graph([2, 2, 3], body, flat=[2, 6])
 
 
@@ -186,10 +186,10 @@ def test_require_verified_refuses_until_there_is_an_answer(command, repair):
     assert "--expect" in refused.err
     x = weights(5, 2, 3)
     np.savez("samples.npz", x=x)
-    np.savez("answers.npz", y=x.reshape(5, 6) - x.max())
+    np.savez("answers.npz", y=x.reshape(5, 6) - x.sum())
     report = repair(coupled(), *options, "--inputs", "samples.npz", "--expect", "answers.npz")
     assert by_name(report, "evidence") == {"batch": "verified"}
-    assert_answers("out.onnx", {"x": 2 * x[:3]}, [2 * (x[:3].reshape(3, 6) - x[:3].max())])
+    assert_answers("out.onnx", {"x": 2 * x[:3]}, [2 * (x[:3].reshape(3, 6) - x[:3].sum())])
 
 
 @pytest.mark.parametrize(

@@ -71,5 +71,5 @@ def test_any_text_is_a_usable_range_or_an_input_error(text):
     except InputError as error:
         assert "NAME=LO..HI" in str(error)
     else:
-        assert 1 <= low <= high
+        assert 1 <= low <= (high or low)
         assert Options(ranges={name: (low, high)}).ranges == {name: (low, high)}

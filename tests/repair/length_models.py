@@ -348,3 +348,8 @@ def pyramid_pool(seq=12):
 
 def attention_traced_at_one(seq=1):
     return causal_mask(seq)
+
+
+@fires("folded-constant")
+def empty_prefix(batch=2, seq=12):
+    return graph([batch, seq, 6], "y = Concat<axis=1>(none, x)", none=np.zeros((batch, 0, 6)))

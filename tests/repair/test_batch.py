@@ -111,7 +111,7 @@ def test_coupled_rows_stay_coupled():
         body = "f = Reshape(x, flat)  top = ReduceMax(f)  y = Sub(f, top)"
         return graph([batch, 2, 3], body, flat=[batch, 6])
 
-    assert evidence(assert_repaired(build)[1]) == {"batch": "inferred"}
+    assert evidence(assert_repaired(build)[1]) == {"batch": "verified"}
 
 
 def test_a_relabelled_input_over_a_static_interior():

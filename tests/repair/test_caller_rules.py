@@ -52,7 +52,7 @@ def test_a_rule_may_replace_an_operator_that_the_runtime_lacks():
     custom = graph([1, 2, 3], "y = local.Squash(x)", "float[1,2,3] y")
     rule = RewriteRule(lambda op, x: op.Squash(x, _domain="local"), lambda op, x: op.Tanh(x))
     fixed, report = onnxfix.repair_with_report(custom, rules=[rule])
-    assert "no answer" in report.passes[0].checked_against
+    assert report.passes[0].checked_against is None
     assert_answers(fixed, {"x": X}, [np.tanh(X)])
 
 
@@ -66,3 +66,35 @@ def test_a_rule_that_matches_its_own_result_is_stopped():
 def test_anything_else_is_bad_input(rules):
     with pytest.raises(onnxfix.InputError, match="rules"):
         onnxfix.repair(model(), rules=rules)
+
+
+def test_a_rule_that_returns_its_input_keeps_the_names_of_the_interface():
+    body = "a = Identity(x)  b = Relu(a)  y = Identity(b)"
+    rule = RewriteRule(lambda op, x: op.Identity(x), lambda op, x: x)
+    fixed = onnxfix.repair(graph([1, 2, 3], body, "float b, float y"), rules=[rule])
+    assert [value.name for value in (*fixed.graph.input, *fixed.graph.output)] == ["x", "b", "y"]
+    assert_answers(fixed, {"x": X}, [np.maximum(X, 0)] * 2)
+
+
+def test_a_rule_is_checked_on_a_model_that_runs_only_once_it_is_realigned():
+    biased = graph([1, 3, 5], "s = Add(x, b)  y = Relu(s)", "float[1,3,5] y", b=weights(3))
+    assert not refusal(biased, rules=[NO_RELU])[1].passes[-1].kept
+
+
+def test_a_rule_that_is_right_at_one_size_of_a_dynamic_model_is_rolled_back():
+    def at_five_rows(op, x):
+        return op.Reshape(op.Tanh(x), op.Constant(value_ints=[5, -1]))
+
+    rule = RewriteRule(lambda op, x: op.Flatten(op.Tanh(x)), at_five_rows)
+    healthy = graph(["batch", 2, 3], "t = Tanh(x)  y = Flatten(t)", "float[batch,6] y")
+    assert not refusal(healthy, rules=[rule])[1].passes[-1].kept
+
+
+def test_a_function_that_a_rule_makes_is_repaired_too():
+    def view(op, x, target):
+        return op.View(x, target, _domain="local")
+
+    rule = RewriteRule(lambda op, x, target: op.Reshape(x, target), view, as_function=True)
+    assert_answers(
+        onnxfix.repair(model(), rules=[rule]), {"x": X}, [np.maximum(X.reshape(3, 6), 0)]
+    )

@@ -11,7 +11,7 @@ from onnxfix._rewrite import apply
 from onnxfix._rewrite.edits import Edit, Rewrite
 from onnxfix._rewrite.expr import Ref, call, const
 from onnxfix._shapes.registry import OPERATORS
-from tests.helpers import assert_answers, graph, refusal, weights
+from tests.helpers import assert_answers, feed, graph, refusal, run, weights
 
 SHAPES = {"x": ["batch", 2, 3]}
 
@@ -49,11 +49,11 @@ def rolled_back(report):
 
 def test_a_wrong_pass_is_rolled_back(sabotage, monkeypatch):
     sabotage(call("Neg", Ref("m")))
-    left, run = {}, PassLoop.run
+    left, honest = {}, PassLoop.run
 
     def watched(self, stage, request=None):
         try:
-            run(self, stage, request)
+            honest(self, stage, request)
         finally:
             left[stage.name] = [node.op_type for node in self.model.graph]
 
@@ -146,3 +146,9 @@ def test_a_reference_that_disagrees_is_a_refusal():
         return np.zeros((len(arrays["x"]), 40), np.float32)
 
     assert "the reference" in refusal(model(), shapes=SHAPES, reference=reference)[0].message
+
+
+def test_a_fault_of_the_evaluator_in_an_old_opset_refuses_nothing():
+    body = "p = AveragePool<kernel_shape=[3], pads=[1,1]>(x)  y = Add(p, x)"
+    old, new = (graph([n, 1, 5], body, f"float[{n},1,5] y", opset) for n, opset in ((1, 6), (2, 7)))
+    assert_answers(onnxfix.repair(old), feed(new), run(new, feed(new)))

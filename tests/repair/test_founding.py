@@ -43,7 +43,9 @@ def test_spectrogram_at_batch_3_keeps_its_rows_coupled(batch):
     model, x = spectrogram([batch, SAMPLES]), weights(3, SAMPLES) * np.float32([[1], [3], [0.1]])
     with pytest.raises(Exception, match=r"requested shape|invalid dimensions"):
         run(model, {"x": x})
-    assert_answers(onnxfix.repair(model), {"x": x}, [true_spectrogram(x)])
+    fixed, report = onnxfix.repair_with_report(model)
+    assert_answers(fixed, {"x": x}, [true_spectrogram(x)])
+    assert evidence(report) == {"batch": "verified"}
 
 
 def test_spectrogram_at_any_length_is_rolled_up():

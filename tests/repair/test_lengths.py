@@ -186,7 +186,7 @@ def test_expected_outputs_verify_or_refuse():
 
 
 def test_a_causal_model_is_verified_on_a_prefix():
-    assert evidence(assert_repaired(causal_mask)[1]) == {"seq": "verified"}
+    assert evidence(assert_repaired(causal_mask, ranges={"seq": (1, 12)})[1]) == {"seq": "verified"}
 
 
 def test_a_prefix_does_not_verify_what_may_be_a_single_window():

@@ -88,7 +88,9 @@ def acted(build, **options):
 
 REPAIRS = {
     "inline-functions": (
-        lambda batch=1: graph([batch, 3], "y = local.act(x)", functions=ACT),
+        lambda batch=1: graph(
+            [batch, 3], "a = local.act(x)  y = Reshape(a, to)", functions=ACT, to=[batch, 3, 1]
+        ),
         plain,
     ),
     "signal-rank": (lambda seq=24: transform(2, seq), lambda seq=24: transform(3, seq)),

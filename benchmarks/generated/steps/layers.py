@@ -153,7 +153,9 @@ def recurrent(g: Graph, x: Tensor) -> Tensor:
     return ops.squeeze(g, every, 1) if ways == 1 else ops.regroup(g, every, [[0], [2], [1, 3]])
 
 
-def _attention(g: Graph, x: Tensor, causal: bool = False, cross: bool = False) -> Tensor:
+def _attention(
+    g: Graph, x: Tensor, causal: bool = False, cross: bool = False, windowed: bool = False
+) -> Tensor:
     time = ops.inner_axis(g, x)
     feature = [a for a in x.fixed_axes if a != time][-1:]
     x = ops.regroup(
@@ -175,6 +177,8 @@ def _attention(g: Graph, x: Tensor, causal: bool = False, cross: bool = False) -
     scores = ops.apply(g, "Mul", scores, depth**-0.5)
     if causal:
         scores = _hide_future(g, scores)
+    if windowed:
+        scores = _hide_distant(g, scores)
     y = g.op("MatMul", [ops.softmax(g, scores, scores.rank - 1), value], query.dims)
     if merged:
         y = ops.view(g, y, [rows, heads, length, depth])
@@ -191,6 +195,16 @@ def _hide_future(g: Graph, scores: Tensor) -> Tensor:
     return ops.apply(g, "Add", scores, future)
 
 
+def _hide_distant(g: Graph, scores: Tensor) -> Tensor:
+    """A sliding window that is at least as wide as the trace, so the file shows a causal mask."""
+    square = scores.dims[-2:]
+    window = square[0].at(g.traced) + g.choose.below(6)
+    seen = folded(
+        f"window{window}", square, lambda n, m: np.tri(n, m) - np.tri(n, m, -window), np.bool_
+    )
+    return g.op("Where", [seen, scores, -1e4], scores.dims)
+
+
 @step()
 def attention(g: Graph, x: Tensor) -> Tensor:
     return _attention(g, x)
@@ -204,3 +218,8 @@ def causal_attention(g: Graph, x: Tensor) -> Tensor:
 @step()
 def cross_attention(g: Graph, x: Tensor) -> Tensor:
     return _attention(g, x, cross=True)
+
+
+@step(1)
+def wide_window_attention(g: Graph, x: Tensor) -> Tensor:
+    return _attention(g, x, windowed=True)

@@ -31,7 +31,8 @@ def _reduce(op: Site, reduced: list[int], how: How) -> None:
 def reduce(op: Site) -> None:
     kind = op.node.op_type
     everything = [] if op.attr("noop_with_empty_axes", 0) else list(range(len(op.shape(0))))
-    how = How.SUM if kind in SUMS else How.MEAN if kind == "ReduceMean" else How.OTHER
+    others = {"ReduceMean": How.MEAN, "ReduceMax": How.EXTREME, "ReduceMin": How.EXTREME}
+    how = How.SUM if kind in SUMS else others.get(kind, How.OTHER)
     _reduce(op, op.ints(1, "axes") or everything, how)
 
 

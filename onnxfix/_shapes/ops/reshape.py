@@ -10,7 +10,10 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import onnx_ir as ir
+
 from onnxfix._results import listed
+from onnxfix._rewrite.edits import Guard
 from onnxfix._shapes.analysis import How, Shape
 from onnxfix._shapes.registry import rule
 from onnxfix._shapes.site import Site, Turn, UnderivableError
@@ -20,6 +23,8 @@ from onnxfix._sizes.dims import Dim, merged
 
 @rule("Reshape")
 def reshape(op: Site) -> None:
+    if (op.node.name or "").startswith(Guard.PREFIX) and _read_guard(op):
+        return
     stored = op.entries(1)
     if op.tensor(0).shape is None:
         op.output(
@@ -42,6 +47,27 @@ def reshape(op: Site) -> None:
         dims = [Dim(size) for size in resolved]
     op.operand(1, stored, [dim.size for dim in dims], resolved)
     op.output(dims)
+
+
+def _read_guard(op: Site) -> bool:
+    """A guard of an earlier repair passes its input on, and states a condition."""
+
+    def step_back(node: ir.Node | None, index: int, *op_types: str) -> ir.Node | None:
+        value = None if node is None else node.inputs[index]
+        producer = None if value is None else value.producer()
+        return producer if producer is not None and producer.op_type in op_types else None
+
+    test = step_back(step_back(step_back(op.node, 1, "Add"), 1, "Cast"), 0, "Less", "Not")
+    equal = test is not None and test.op_type == "Not"
+    if (test := step_back(test, 0, "Equal") if equal else test) is None:
+        return False
+    tensors = [op.analysis.operand(test, index) for index in (0, 1)]
+    sides = [tensor.value if tensor.sizes is None else tensor.sizes for tensor in tensors]
+    if sides[0] is None or sides[1] is None:
+        return False
+    op.solver.require(Size.of(sides[0].item()), Size.of(sides[1].item()), equal, op.node)
+    op.output(op.along(0))
+    return True
 
 
 def _follow_strides(op: Site, shape: Shape, stored: list[Size], target: list[int]) -> list[Dim]:

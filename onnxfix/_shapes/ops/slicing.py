@@ -56,7 +56,9 @@ def slice_(op: Site) -> None:
             continue
         axes[axis] = length = _between(dim, first, last, step)
         if length.traced > 0:
-            op.at_least(length.size, 1)
+            # An empty piece does no harm in a Concat, as in a shift by one step at a length of 1.
+            joins = {user.op_type for user in op.node.successors()} == {"Concat"}
+            op.at_least(length.size, 0 if joins and not op.node.outputs[0].is_graph_output() else 1)
         op.across([dim], How.CUT)
     op.operand(1, starts, new_starts, attribute=("starts", 10))
     op.operand(2, ends, new_ends, attribute=("ends", 10))

@@ -34,8 +34,8 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Pooling:
-    """The fact that a pool moves these windows, with the pads that it states."""
+class Sliding:
+    """The fact that a pool or a convolution moves these windows, with the pads that it states."""
 
     windows: list[Window]
 
@@ -84,11 +84,17 @@ def windows_of(op: Site) -> list[Window]:
     return _windows(op, op.shape(0)[2:], kernel)
 
 
+def _note_sliding(op: Site, windows: list[Window]) -> None:
+    if not op.node.attributes.get_string("auto_pad", "").startswith("SAME"):
+        op.note(Sliding(windows))
+
+
 @rule("Conv ConvInteger QLinearConv")
 @rule("FusedConv", domain="com.microsoft")
 def conv(op: Site) -> None:
     windows, kernel = windows_of(op), _kernel(op)
     op.equal(op.shape(0)[1], kernel[1].size * op.attr("group", 1))
+    _note_sliding(op, windows)
     residual = [(3, 0)] if op.node.op_type == "FusedConv" and op.has(3) else []
     op.output([op.lane((0, 0), *residual), kernel[0], *(slide(op, w) for w in windows)])
 
@@ -118,8 +124,7 @@ def conv_transpose(op: Site) -> None:
 @rule("QLinearAveragePool", domain="com.microsoft")
 def pool(op: Site) -> None:
     windows = windows_of(op)
-    if not op.node.attributes.get_string("auto_pad", "").startswith("SAME"):
-        op.note(Pooling(windows))
+    _note_sliding(op, windows)
     pooled(op, [slide(op, window) for window in windows])
 
 

@@ -1,0 +1,367 @@
+"""The original, on the same rows in a batch of the size that it takes.
+
+Independent rows answer as they do alone. Rows that meet only in a maximum or a minimum answer the
+same however often each is repeated, so `[a, a, b]` must give the rows of the original on `[a, b]`.
+If they also meet in means, that holds where all are repeated equally often, as in `[a, a, b, b]`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfix._families import DYNAMIC_QUANTIZERS
+from onnxfix._graphs import label
+from onnxfix._passes import bare_squeeze
+from onnxfix._results import Finding
+from onnxfix._shapes import roles
+from onnxfix._shapes.analysis import How, Origin
+from onnxfix._verify import ties
+from onnxfix._verify.answers.scalars import scalar_like_count, scalar_like_size
+from onnxfix._verify.compare import Difference, Tolerance, varies, worst
+from onnxfix._verify.diverge import first_divergence
+from onnxfix._verify.evidence import Answer, Comparison
+from onnxfix._verify.exam import Exam, Run
+from onnxfix._verify.feeds import scaled, signals
+from onnxfix._verify.new_sizes import run_at
+from onnxfix._verify.rows import Part, Rows, mismatch
+from onnxfix._verify.runner import SEEDED, Feed, Outputs
+from onnxfix._verify.runtime import RunError
+
+SHIFTED = 0.3  # of the norm: how far rows may move under a quantization scale that they share
+MOST_DISTINCT = 5  # a larger batch is made of these rows, in a random order
+# Factors for the first row and for the others, until what the rows share makes a difference.
+CONTRASTS = ((16, 1 / 16), (256, 1e-5), (1, 1e-7), (-256, 1))
+
+
+def compare(exam: Exam, runs: list[Run]) -> list[Comparison]:
+    batch = exam.request.batch
+    if batch not in exam.limits or (meeting := _meeting(exam, batch or "")) is None:
+        return []
+    check = _Check(exam, batch or "", meeting)
+    if How.MEAN in meeting:
+        doubled = exam.prober.at(exam.request.sizes, check.batch, 2 * check.group)
+        runs = [*filter(None, [run_at(exam, doubled)]), *runs]
+    # A single row tells only what other rows have shown to vary, so it comes last.
+    usable = (run for run in runs if run.sizes.get(check.batch))
+    return [
+        c for run in sorted(usable, key=lambda r: r.sizes[check.batch] == 1) for c in check.at(run)
+    ]
+
+
+def _meeting(exam: Exam, batch: str) -> set[How] | None:
+    """How the rows meet, which may be not at all. None if the original then gives no answer."""
+    analysis, symbol = exam.analysis, exam.binding.symbols[batch]
+    if any(node.op_type in SEEDED for node in analysis.nodes):
+        return None
+    if exam.candidate.unbatched is not None:  # the batch was added by rows
+        return set()
+    mixing = roles.mixing(analysis, symbol)
+    meeting = {across.how for across in mixing}
+    if mixing:
+        message = (
+            f"{mixing[0].node.op_type} couples the rows, so a row's answer depends on the others"
+        )
+        exam.notes.append(Finding("coupled-rows", label(mixing[0].node), "note", message))
+    stranger = next((a.node for a in mixing if a.how not in (How.EXTREME, How.MEAN)), None)
+    obstacles = {
+        "couples the rows": stranger
+        or (mixing[0].node if mixing and exam.request.axes[batch].traced == 1 else None),
+        "picks rows by number": roles.picker(analysis, symbol),
+        "computes with the batch size": roles.reader(analysis, symbol),
+        "may hold the batch size": scalar_like_size(analysis, symbol)
+        if How.MEAN in meeting
+        else scalar_like_count(analysis, exam.request.axes[batch].traced or 1),
+    }
+    for what, node in obstacles.items():
+        if node is not None:
+            exam.no_answer[batch] = f"{label(node)} {what}, so the original gives no answer"
+            return None
+    return meeting
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """A batch for the candidate, and the groups for the original that have the same rows."""
+
+    order: list[int]  # which of the distinct rows stands at each place of the batch
+    groups: list[list[int]]
+
+    def parts(self, answers: Sequence[Outputs], index: int) -> list[Part]:
+        places = {
+            row: Part(answer[index], len(group), group.index(row))
+            for group, answer in zip(self.groups, answers, strict=True)
+            for row in group
+        }
+        return [places[row] for row in sorted(places)]
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """One feed through both models."""
+
+    layout: _Layout
+    feed: Feed  # of the candidate
+    shares: list[ties.Share]
+    difference: Difference | None
+    telling: frozenset[str]
+    empty: bool
+
+
+class _Check:
+    def __init__(self, exam: Exam, batch: str, meeting: set[How]) -> None:
+        self.exam, self.batch, self.meeting = exam, batch, meeting
+        self.axis, self.tolerance = exam.request.axes[batch], exam.runner.tolerance
+        squeezes = any(finding.code == bare_squeeze.CODE for finding in exam.candidate.findings)
+        # The original would squeeze a single row away, and one row meets no other.
+        self.group = self.axis.traced or 1 + bool(squeezes or meeting)
+        self.shifting = any(node.op_type in DYNAMIC_QUANTIZERS for node in exam.analysis.nodes)
+        shifted = replace(self.tolerance, norm=SHIFTED, by_column=False)
+        self.lenient = shifted if self.shifting else self.tolerance
+        self.source = "the original, on repeated rows" if meeting else "the original, row by row"
+        self.told: frozenset[str] = frozenset()
+        # Where each operator was batched by its rule, no threshold can hide rows that meet.
+        self.enlivened = exam.candidate.unbatched is not None and self.group == 1
+
+    def at(self, run: Run) -> list[Comparison]:
+        exam, candidate, count = self.exam, self.exam.candidate, run.sizes[self.batch]
+        others = (name for name in run.sizes if name != self.batch)
+        original = not candidate.edited or all(
+            run.sizes[n] == exam.request.sizes[n] for n in others
+        )
+        if (count == self.group and (count == 1 or self.meeting)) or not (
+            original or candidate.unbatched
+        ):
+            return []
+        staged = (
+            exam.baseline.staged
+            if original
+            else exam.runner.load(candidate.unbatched or candidate.model)
+        )
+        rows = Rows(exam.runner, staged, self.group, exam.request.batch_axes)
+        told: frozenset[str] = frozenset()
+        doubt, first = None, None
+        for feed in self._feeds(run, original):
+            try:
+                outcome = self._through_both(rows, run, feed)
+            except RunError:
+                continue
+            found, first = outcome.difference, first or outcome
+            if found and feed is not run.feed and exam.is_unstable(staged, outcome.shares[0].feed):
+                continue
+            if found and found.certain:
+                return self._contradicted(rows, run, outcome, found.why)
+            if found and feed is run.feed:
+                doubt = f"at {count} it is close to the original, but {found.why}"
+            told |= frozenset() if found else outcome.telling
+            self.enlivened |= feed is not run.feed
+            if told.issuperset(exam.data_outputs) and self.enlivened:
+                break
+        if first is None or not original:
+            return []
+        silent = not (
+            told.issuperset(exam.data_outputs) or self.meeting or first.empty or count == 1
+        )
+        if silent and self._shares_inner_tensors(rows):
+            if (node := self._divergence(rows, run, first, sparse=True)) is not None:
+                return self._contradicted(rows, run, first, "an inner tensor differs", node)
+            told = frozenset(exam.data_outputs)
+        self.told |= told
+        return self._records(count, told, doubt)
+
+    def _records(self, count: int, told: frozenset[str], doubt: str | None) -> list[Comparison]:
+        candidate = self.exam.candidate
+        if not candidate.trusted:
+            return []
+        if candidate.picker is not None:
+            doubt = f"{label(candidate.picker)} picks rows by number, which no data can clear"
+        # With no traced size on record, the model is held against itself, at two sizes.
+        counts = [count] if self.axis.traced else [self.group, count]
+        counts = [] if count == self.group else counts
+        return [Comparison(Answer.ROWS, self.source, {self.batch: n}, told, doubt) for n in counts]
+
+    def _feeds(self, run: Run, original: bool) -> Iterator[Feed]:
+        exam, count = self.exam, run.sizes[self.batch]
+        yield run.feed
+        if not original or count == 1:
+            return
+        names = [n for n in signals(run.feed, exam.sampler.inputs) if n in exam.request.batch_axes]
+        for first, rest in CONTRASTS if self.meeting and names else ():
+            feed = dict(run.feed)
+            for name in names:
+                length, axis = (
+                    feed[name].shape[exam.request.batch_axes[name]],
+                    exam.request.batch_axes[name],
+                )
+                factors = np.where(np.arange(length) < length // count, first, rest)
+                feed[name] = scaled(
+                    feed[name], factors.reshape(-1, *[1] * (feed[name].ndim - axis - 1))
+                )
+            yield feed
+        for make in () if self.meeting else exam.livelier_feeds():
+            with contextlib.suppress(RunError):
+                yield make(run.sizes)
+
+    def _layout(self, count: int) -> _Layout:
+        if not self.meeting:
+            distinct = min(count, MOST_DISTINCT)
+            more = np.random.default_rng(count).integers(0, distinct, count - distinct).tolist()
+            return _Layout(
+                [*range(distinct), *more], [[row] * self.group for row in range(distinct)]
+            )
+        distinct = (math.gcd if How.MEAN in self.meeting else min)(count, self.group)
+        order, group = ([k * distinct // n for k in range(n)] for n in (count, self.group))
+        return _Layout(order, [group])
+
+    def _through_both(self, rows: Rows, run: Run, feed: Feed) -> _Outcome:
+        exam, count = self.exam, run.sizes[self.batch]
+        layout = self._layout(count)
+        batch = feed if layout.order == list(range(count)) else rows.pick(feed, count, layout.order)
+        got = run.outputs if batch is run.feed else exam.run(batch)
+        shares = [
+            ties.Share(rows.pick(feed, count, group), [layout.order.index(r) for r in group], count)
+            for group in layout.groups
+        ]
+        answers = [exam.runner.run(rows.staged, share.feed) for share in shares]
+        found = self._difference(got, layout, answers, self.lenient)
+        if found and (
+            tied := ties.with_same_choices(
+                exam.runner, exam.candidate.model, batch, rows.staged.model, shares
+            )
+        ):
+            found = self._difference(got, layout, tied, self.lenient)
+        if found is None and self.shifting and not self.meeting:
+            # Copies of one row share their scale with nothing else.
+            copies = exam.run(rows.pick(feed, count, [0] * count))
+            found = self._difference(
+                copies, _Layout([0] * count, layout.groups[:1]), answers[:1], self.tolerance
+            )
+        empty = exam.has_empty_output(got)
+        told = frozenset() if empty else self._telling(rows, feed, count, layout, answers)
+        return _Outcome(layout, batch, shares, found, told, empty)
+
+    def _telling(
+        self, rows: Rows, feed: Feed, count: int, layout: _Layout, answers: list[Outputs]
+    ) -> frozenset[str]:
+        """The outputs in which the rows differ, provided that what the rows share has an effect."""
+        if max(layout.order) == 0:
+            return self.told
+        if self.meeting:
+            distinct = range(max(layout.order) + 1)
+            apart = _Layout(layout.groups[0], [[row] * self.group for row in distinct])
+            alone = [rows.runner.run(rows.staged, rows.pick(feed, count, g)) for g in apart.groups]
+            shared = self._difference(answers[0], apart, alone, self.tolerance)
+            if shared is None or not shared.certain:
+                return frozenset()
+            answers = [*alone, answers[0]]
+        names, values = rows.staged.names, self.exam.analysis.model.graph.outputs
+        return frozenset(
+            name
+            for name, value, first, *others in zip(names, values, *answers, strict=False)
+            if self._is_common(value)
+            or any(varies(first, other, self.tolerance) for other in others)
+        )
+
+    def _is_common(self, value: ir.Value) -> bool:
+        """Whether an output is one for all rows, and rests on no input that has them."""
+        return value.name not in self._batched_outputs
+
+    @functools.cached_property
+    def _batched_outputs(self) -> set[str | None]:
+        model, inputs = self.exam.baseline.staged.model, self.exam.request.batch_axes
+        return {value.name for value in roles.outputs_of_data(model, inputs)}
+
+    def _difference(
+        self, got: Outputs, layout: _Layout, answers: list[Outputs], tolerance: Tolerance
+    ) -> Difference | None:
+        analysis, batch, ragged = (
+            self.exam.analysis,
+            self.exam.binding.batch,
+            self.exam.candidate.ragged,
+        )
+        indices, found = iter(got[len(answers[0]) :]), []
+        for index, value in enumerate(analysis.model.graph.outputs[: len(answers[0])]):
+            parts, sizes = layout.parts(answers, index), analysis.sizes(value)
+            axis = next((a for a, size in enumerate(sizes or ()) if batch in size.atoms), None)
+            if value.name and value.name in ragged:
+                axis = ragged[value.name]
+                lengths = [parts[row].output.shape[axis] for row in layout.order]
+                if not np.array_equal(next(indices), np.repeat(range(len(lengths)), lengths)):
+                    return Difference(f"the row index of {value.name!r} is wrong")
+            elif analysis.tensors[value].origin is Origin.SHAPES and axis is None:
+                continue  # it tells a shape
+            elif sizes is None:
+                grown = zip(np.shape(got[index]), np.shape(parts[0].output), strict=False)
+                axis = next((a for a, (m, n) in enumerate(grown) if m != n), None)
+            difference = mismatch(got[index], parts, layout.order, axis, tolerance)
+            found.append(
+                difference and replace(difference, why=f"{value.name!r}: {difference.why}")
+            )
+        return worst(found)
+
+    def _contradicted(
+        self, rows: Rows, run: Run, outcome: _Outcome, why: str, node: ir.Node | None = None
+    ) -> list[Comparison]:
+        """Refuse the candidate, unless it only keeps what the original does with its rows."""
+        candidate, count = self.exam.candidate, run.sizes[self.batch]
+        as_declared = not candidate.edited and self.axis.declared
+        if as_declared or (candidate.unbatched is None and self._original_couples(rows, outcome)):
+            doubt = "a row's answer depends on the other rows or on its place"
+            return [
+                Comparison(Answer.ROWS, self.source, {self.batch: count}, frozenset(), doubt, True)
+            ]
+        node = node or self._divergence(rows, run, outcome, sparse=False)
+        raise self.exam.refusal(node, run.sizes, f"rows mix or change here: {why}")
+
+    def _original_couples(self, rows: Rows, outcome: _Outcome) -> bool:
+        """Whether the original's own rows break the rule that the candidate was held to."""
+        if self.group == 1:
+            return False
+        count = len(outcome.layout.order)
+        group = [k * count // self.group for k in range(self.group)]
+        feed = rows.pick(outcome.feed, count, group if count < self.group else range(self.group))
+        together = rows.runner.run(rows.staged, feed)
+        backward = list(range(self.group))[::-1]
+        layout = _Layout(
+            backward[::-1],
+            [backward] if self.meeting else [[r] * self.group for r in backward[::-1]],
+        )
+        answers = [
+            rows.runner.run(rows.staged, rows.pick(feed, self.group, g)) for g in layout.groups
+        ]
+        return self._difference(together, layout, answers, self.tolerance) is not None
+
+    def _shares_inner_tensors(self, rows: Rows) -> bool:
+        """Not so where the rows run in a Loop."""
+        inner = {v.name for node in rows.staged.model.graph for v in node.outputs} - {
+            *rows.staged.names
+        }
+        return any(
+            v.name in inner for node in self.exam.candidate.model.graph for v in node.outputs
+        )
+
+    def _divergence(self, rows: Rows, run: Run, outcome: _Outcome, sparse: bool) -> ir.Node | None:
+        exam, count = self.exam, len(outcome.shares)
+        if self.meeting:
+            return None
+        analysis = exam.job.analyse(
+            rows.staged.model, exam.request.fixing({self.batch: self.group})
+        )
+        feed = rows.pick(outcome.feed, run.sizes[self.batch], range(count))
+        feeds = [share.feed for share in outcome.shares]
+        return first_divergence(
+            exam.runner,
+            analysis,
+            exam.candidate.model,
+            feed,
+            feeds,
+            self.group,
+            self.lenient,
+            sparse,
+        )

@@ -1,0 +1,140 @@
+"""The original, on a shorter input that is padded to the traced length.
+
+That is an answer where the original ignores what follows, by a mask or by being causal, and where
+no value of the source depends on the length.
+"""
+
+from __future__ import annotations
+
+import contextlib
+
+import numpy as np
+
+from onnxfix._graphs import label
+from onnxfix._passes import baked_index, position_table
+from onnxfix._shapes import roles
+from onnxfix._shapes.analysis import How, Origin
+from onnxfix._sizes.algebra import Size
+from onnxfix._verify.answers.scalars import scalar_like_size
+from onnxfix._verify.compare import Tolerance, varies
+from onnxfix._verify.evidence import Answer, Comparison
+from onnxfix._verify.exam import Exam
+from onnxfix._verify.probes import Sizes, unique
+from onnxfix._verify.runner import Feed
+from onnxfix._verify.runtime import RunError
+
+SOURCE = "the original on a padded input"
+# The readings under which a shorter input is treated as the start of a longer one.
+PREFIX_READINGS = {(position_table.CODE, "first"), ("whole-slice", "whole")}
+
+
+def compare(exam: Exam, name: str) -> list[Comparison]:
+    axis, traced, prober = exam.request.axes[name], exam.request.sizes, exam.prober
+    if not (axis.needs_work and exam.candidate.trusted and _values_ignore_length(exam, name)):
+        return []
+    probes = [prober.near(traced, name, max(traced[name] * 2 // 3, 2))]
+    ends = (axis.pin, *exam.job.options.ranges.get(name, ()))
+    probes += [prober.at(traced, name, end) for end in ends if end is not None]
+    found = []
+    for sizes in (sizes for sizes in unique(probes) if sizes[name] < traced[name]):
+        with contextlib.suppress(RunError):
+            found += _compare_at(exam, name, sizes)
+    return found
+
+
+def _values_ignore_length(exam: Exam, name: str) -> bool:
+    analysis, symbol = exam.analysis, exam.binding.symbols[name]
+    sizes = (d.size for shape in exam.binding.inputs.values() for d in shape or ())
+    if any(symbol in size.atoms and size != Size.of(symbol) for size in sizes):
+        return False
+    for finding in exam.candidate.findings:
+        other_reading = finding.id and (finding.code, finding.after) not in PREFIX_READINGS
+        if other_reading or finding.code == baked_index.CODE:
+            return False
+    if any(across.how is How.MEAN for across in roles.mixing(analysis, symbol)):
+        return False
+    if roles.reader(analysis, symbol) or any(
+        analysis.is_lone_block(n, symbol) for n in analysis.nodes
+    ):
+        return False
+    # Padding or cropping that was 0 at the traced size changes the result at other remainders.
+    divisions = exam.prober.divisions(name)
+    if any(
+        exam.prober.count_remainders(name, pair.left, pair.right.traced) > 1 for pair in divisions
+    ):
+        return False
+    if (node := scalar_like_size(analysis, symbol)) is not None:
+        exam.no_answer[name] = f"a number at {label(node)} may have been computed from it"
+    return node is None
+
+
+def _compare_at(exam: Exam, name: str, sizes: Sizes) -> list[Comparison]:
+    runner, tolerance, baseline = exam.runner, exam.runner.tolerance, exam.baseline
+    masks = {value.name for value in exam.sampler.inputs if exam.sampler.is_mask(value)}
+    feed = dict(exam.feed(sizes, seed=1))
+    # A position that is itself masked may attend to everything, the padding included.
+    feed |= {name: np.ones_like(feed[name]) for name in feed if name in masks}
+    got = exam.run(feed)
+    padded = [runner.run(baseline.staged, _padded(exam, feed, masks, seed)) for seed in (2, 3, 4)]
+    strict = Tolerance(tolerance.rtol / 100, tolerance.atol, by_column=False)
+    doubt, usable = None, []
+    values = exam.analysis.model.graph.outputs
+    for value, result, traced, *arrays in zip(values, got, baseline.outputs, *padded, strict=False):
+        if exam.analysis.tensors[value].origin is Origin.SHAPES:
+            continue
+        if not isinstance(result, np.ndarray) or result.ndim != arrays[0].ndim or not result.size:
+            return []
+        front = tuple(map(slice, result.shape))
+        first, *others = (np.asarray(array[front]) for array in arrays)
+        # An output that ignores the input altogether ignores the padding too.
+        telling = varies(np.asarray(traced[front]), first, tolerance)
+        ignores = not any(strict.difference(other, first) for other in others)
+        usable.append(telling and ignores and exam.analysis.sizes(value) is not None)
+        if not usable[-1]:
+            continue
+        if (found := tolerance.compare(result, first)) and found.certain:
+            if _counts_from_the_end(exam, name, feed):
+                return []
+            message = (
+                f"{value.name!r} differs from the original's on the same input, padded: {found.why}"
+            )
+            raise exam.refusal(None, {name: sizes[name]}, message)
+        doubt = f"it is close to {SOURCE}, but {found.why}" if found else doubt
+    if not usable or not all(usable):
+        return []
+    exam.tried[name].add(sizes[name])
+    return [
+        Comparison(Answer.PADDED, SOURCE, {name: sizes[name]}, frozenset(exam.staged.names), doubt)
+    ]
+
+
+def _counts_from_the_end(exam: Exam, name: str, feed: Feed) -> bool:
+    """Whether something by position is not the start of what it is at the traced length."""
+    symbol, analysis = exam.binding.symbols[name], exam.analysis
+    names = [
+        value.name or ""
+        for node in analysis.model.graph
+        if analysis.tensors[node.outputs[0]].origin is Origin.DATA
+        for value in filter(None, node.inputs)
+        if analysis.tensors[value].origin is not Origin.DATA
+        and any(symbol in size.atoms for size in analysis.sizes(value) or ())
+    ]
+    if not names:
+        return False
+    staged = exam.runner.exposing(exam.candidate.model, list(dict.fromkeys(names)))
+    pairs = zip(*(exam.runner.run(staged, f) for f in (feed, exam.feed({}))), strict=True)
+    return any(exam.runner.tolerance.difference(a, b[tuple(map(slice, a.shape))]) for a, b in pairs)
+
+
+def _padded(exam: Exam, feed: Feed, masks: set[str | None], seed: int) -> Feed:
+    filler = dict(exam.feed({}, seed))
+    for name, array in feed.items():
+        if not isinstance(array, np.ndarray) or array.shape == filler[name].shape:
+            filler[name] = array
+            continue
+        if name in masks:
+            filler[name] = np.zeros_like(filler[name])
+        elif array.dtype.kind == "f":  # large enough to win a maximum, or a minimum
+            filler[name] = filler[name] * array.dtype.type((1, 8, -8)[seed % 3])
+        filler[name][tuple(map(slice, array.shape))] = array
+    return filler

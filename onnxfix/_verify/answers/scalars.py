@@ -1,0 +1,68 @@
+"""Constants that may have been computed from a size.
+
+The original holds such a number on both sides of a comparison with itself, so it cannot show it.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfix._families import BROADCASTING
+from onnxfix._shapes.analysis import Origin, ShapeAnalysis
+from onnxfix._sizes.algebra import Symbol
+
+ARITHMETIC = (*BROADCASTING, "Clip")
+PLAIN = (0.0, 1.0)
+
+
+def scalar_like_size(analysis: ShapeAnalysis, symbol: Symbol) -> ir.Node | None:
+    """The first node that computes with a number which is a simple function of such a size."""
+    shapes = (analysis.sizes(value) or () for value in analysis.tensors)
+    counts = {size.traced for shape in shapes for size in shape if symbol in size.atoms}
+    return _computing_with(
+        analysis, [n for count in counts if count > 0 for n in _functions(count)]
+    )
+
+
+def scalar_like_count(analysis: ShapeAnalysis, count: int) -> ir.Node | None:
+    """The first node that computes with `count` or its inverse. 2 is too common to be a sign."""
+    return _computing_with(analysis, [count, 1 / count]) if count > 2 else None
+
+
+def _computing_with(analysis: ShapeAnalysis, numbers: list[float]) -> ir.Node | None:
+    for node in analysis.nodes:
+        for number, slack in _scalars(analysis, node):
+            if number not in PLAIN and np.isclose(numbers, number, rtol=slack, atol=0).any():
+                return node
+    return None
+
+
+def _functions(count: int) -> list[float]:
+    plain: list[float] = [n for n in (count - 1, count, count + 1) if n]
+    plain += [
+        count / 2,
+        (count - 1) / 2 or 1,
+        math.sqrt(count),
+        math.log(count) or 1,
+        count * count,
+    ]
+    plain += [count / (count - 1)] if count > 1 else []
+    return [*plain, *(1 / number for number in plain)]
+
+
+def _scalars(analysis: ShapeAnalysis, node: ir.Node) -> list[tuple[float, float]]:
+    """The size of each single number that a node computes with, and how exactly it is stored."""
+    if node.op_type in ("Gemm", "FusedMatMul"):
+        return [(abs(node.attributes.get_float("alpha", 1.0)), 1e-6)]
+    tensors = [analysis.tensors[value] for value in node.inputs if value is not None]
+    if node.op_type not in ARITHMETIC or analysis.tensors[node.outputs[0]].sizes is not None:
+        return []  # arithmetic on shapes is followed by the analysis
+    arrays = (tensor.value for tensor in tensors if tensor.origin is Origin.CONSTANT)
+    return [
+        (abs(float(array.flat[0])), 2e-3 if array.itemsize == 2 else 1e-6)
+        for array in arrays
+        if array is not None and array.size and (array == array.flat[0]).all()
+    ]

@@ -1,0 +1,107 @@
+"""The one place that grades an axis. It goes by the records of the comparisons alone."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from onnxfix._results import Axis
+
+
+class Answer(enum.Enum):
+    """Where an independent answer comes from."""
+
+    TRUE = enum.auto()  # the source model, by a reference or by expected outputs
+    ROWS = enum.auto()  # the original, on the same rows in another batch
+    PADDED = enum.auto()  # the original, on the same input made longer
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The candidate's outputs for one feed were held against an answer, and not refuted."""
+
+    answer: Answer
+    source: str
+    sizes: Mapping[str, int]  # of the axes for which the answer is independent
+    telling: frozenset[str]  # the outputs on which it could have failed
+    doubt: str | None = None  # why it came out neither as agreement nor as a difference
+    against: bool = False  # the original itself contradicts this kind of answer
+
+
+@dataclass(frozen=True)
+class Demands:
+    """What the comparisons along one axis must come to."""
+
+    outputs: Collection[str]  # each of these must have been telling
+    maybe_traced: Collection[int] | None  # the sizes that fit the export; None if any might
+    pin: int | None = None
+    top: int | None = None  # the largest size that its limits and its range allow
+    low: int = 1
+    # The graph masks by position, so a window wider than the trace may show at longer sizes only.
+    masks: bool = False
+    # For each strided window whose padding may have been SAME: a size's remainder there, and how
+    # many different ones the answers must have.
+    remainders: Sequence[tuple[Callable[[int], int], int]] = ()
+    twins: Collection[str] = ()  # the lengths that were as long, and may be taken for this one
+    no_answer: str | None = None  # why the original gives none
+
+
+def grade(axis: Axis, traced: int, demands: Demands, comparisons: Sequence[Comparison]) -> Axis:
+    """`axis` with its level, its compared sizes and its reason. `traced` may be a stand-in."""
+    own = [c for c in comparisons if axis.name in c.sizes]
+    voided = {c.answer for c in own if c.against}
+    agreed = [c for c in own if c.doubt is None and c.answer not in voided]
+    told = [c for c in agreed if c.telling or not demands.outputs]
+    reason = _shortfall(axis.name, traced, demands, agreed, told)
+    if reason is not None or any(c.answer is Answer.TRUE and c.doubt for c in own):
+        reason = next((c.doubt for c in own if c.doubt), reason)
+    return replace(
+        axis,
+        evidence="inferred" if reason else "verified",
+        checked_against=tuple(dict.fromkeys(c.source for c in told or agreed)),
+        compared=tuple(sorted({c.sizes[axis.name] for c in told})),
+        reason=reason,
+    )
+
+
+def _shortfall(
+    name: str, traced: int, demands: Demands, agreed: list[Comparison], told: list[Comparison]
+) -> str | None:
+    if not agreed:
+        return demands.no_answer or "no independent answer covers it"
+    sizes = {c.sizes[name] for c in told}
+    if demands.pin is not None:
+        counted = [c for c in told if c.sizes[name] == demands.pin]
+        if sizes and not counted:
+            return f"no answer covers {demands.pin}, its only size"
+    elif len(sizes) == 1 and not _is_new(min(sizes), demands):
+        return "that may be the traced size, so an answer at another is needed"
+    else:
+        counted = [c for c in told if demands.maybe_traced is None or c.sizes[name] != traced]
+    if silent := [n for n in demands.outputs if not any(n in c.telling for c in counted)]:
+        return f"the comparison could not have failed: {silent[0]!r} was empty or ignored the input"
+    return None if demands.pin is not None else _gap(name, traced, demands, counted)
+
+
+def _is_new(size: int, demands: Demands) -> bool:
+    only_size = demands.low == demands.top == size
+    return only_size or (demands.maybe_traced is not None and size not in demands.maybe_traced)
+
+
+def _gap(name: str, traced: int, demands: Demands, counted: list[Comparison]) -> str | None:
+    """Which sizes that the axis takes are of a kind that no comparison was at."""
+    sizes = [c.sizes[name] for c in counted]
+    takes_longer = demands.top is None or demands.top > traced
+    only_padded = all(c.answer is Answer.PADDED for c in counted)
+    only_shorter = demands.maybe_traced is not None and max(sizes, default=traced) <= traced
+    if takes_longer and (only_padded or (demands.masks and only_shorter)):
+        return f"no answer covers more than {traced if only_padded else max(sizes, default=traced)}"
+    for remainder, needed in demands.remainders:
+        known = sizes if demands.maybe_traced is None else [traced, *sizes]
+        if len(set(map(remainder, known))) < needed:
+            return "padding may depend on the remainder by a stride, and not each has an answer"
+    for twin in demands.twins:
+        if all(c.sizes.get(twin) == c.sizes[name] for c in counted):
+            return f"in every answer {twin} is as long, so the two may be confused"
+    return None

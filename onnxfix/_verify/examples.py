@@ -1,0 +1,126 @@
+"""The user's real inputs, each with its true outputs if those were given."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfix._errors import InputError, OptionError
+from onnxfix._files import read_npz
+from onnxfix._graphs import real_inputs
+from onnxfix._options import Arrays, Options, unknown
+from onnxfix._results import listed
+from onnxfix._shapes.request import Request
+
+
+@dataclass(frozen=True)
+class Example:
+    """Values for some or all of the inputs."""
+
+    inputs: Mapping[str, Any]
+    outputs: Sequence[Any] | None = None  # in the order of the model's
+
+    def sizes(self, request: Request) -> dict[str, int] | None:
+        """The size of each axis here, or None if no sizes give these shapes."""
+        arrays = {n: a for n, a in self.inputs.items() if isinstance(a, np.ndarray)}
+        sizes = dict(request.sizes)
+        for name in sizes:
+            for value, position, term in request.places(name):
+                if value in arrays:
+                    sizes[name] = arrays[value].shape[position] // term.factor
+        shapes = request.bind().shapes(sizes)
+        fits = all(shapes.get(name) in (None, array.shape) for name, array in arrays.items())
+        return sizes if fits else None
+
+
+def read_examples(model: ir.Model, request: Request, options: Options) -> list[Example]:
+    inputs, expected = _several(options.inputs), _several(options.expect)
+    if expected and len(expected) != len(inputs):
+        counts = f"{len(expected)} for {len(inputs)}"
+        raise OptionError("expect", f"is needed once for each example of inputs, not {counts}")
+    examples = [Example(_as_inputs(model, request, arrays)) for arrays in inputs]
+    for index, arrays in enumerate(expected):
+        for value in real_inputs(model):
+            if value.name not in inputs[index] and not isinstance(value.type, ir.OptionalType):
+                raise InputError(f"to be compared with expect, inputs must hold {value.name!r}")
+        names = [value.name or "" for value in model.graph.outputs]
+        examples[index] = replace(examples[index], outputs=in_order(arrays, names, "expect"))
+    return examples
+
+
+def in_order(truth: Any, names: Sequence[str], source: str) -> Sequence[Any]:
+    """True outputs, given by name or in order or as a lone array, as a list."""
+    if isinstance(truth, Mapping):
+        if list(truth) == [f"arr_{k}" for k in range(len(names))]:
+            return list(truth.values())
+        if missing := [name for name in names if name not in truth]:
+            raise InputError(f"{source}: {unknown('array', missing[0], truth)}")
+        return [truth[name] for name in names]
+    truth = truth if isinstance(truth, list | tuple) else [truth]
+    if len(truth) != len(names):
+        raise InputError(f"{source} gave {len(truth)} outputs, and the model has {len(names)}")
+    return truth
+
+
+def with_example_ranks(request: Request, examples: Sequence[Example]) -> Request:
+    """An input that the file gives no shape takes that of its first example."""
+    unranked = {
+        name: np.shape(array)
+        for example in reversed(examples)
+        for name, array in example.inputs.items()
+        if name in request.inputs and request.inputs[name] is None and isinstance(array, np.ndarray)
+    }
+    return replace(request, inputs={**request.inputs, **unranked})
+
+
+def _several(given: Arrays | Sequence[Arrays] | None) -> list[Mapping[str, Any]]:
+    sources: Any = [] if given is None else given if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(source, Mapping | str | os.PathLike) for source in sources):
+        raise InputError(
+            "inputs and expect take a dict of arrays by name, the path of a .npz file, "
+            "or a list of those"
+        )
+    return [source if isinstance(source, Mapping) else read_npz(source) for source in sources]
+
+
+def _as_inputs(model: ir.Model, request: Request, given: Mapping[str, Any]) -> dict[str, Any]:
+    # From IR version 4 on, the runtime lets a caller override a weight that is also an input.
+    offered = model.graph.inputs if model.ir_version > 3 else real_inputs(model)
+    values = {value.name or "": value for value in offered}
+    inputs: dict[str, Any] = {}
+    for name, item in given.items():
+        if name not in values:
+            raise InputError(f"inputs: {unknown('input', name, values)}")
+        value = values[name]
+        if item is None and isinstance(value.type, ir.OptionalType):
+            inputs[name] = None
+        elif isinstance(value.type, ir.SequenceType):
+            inputs[name] = [_as_array(value, element) for element in item]
+        else:
+            inputs[name] = array = _as_array(value, item)
+            dims = enumerate(zip(request.inputs.get(name) or (), array.shape, strict=False))
+            off = [axis for axis, (term, size) in dims if isinstance(term, int) and term != size]
+            # A static model is yet to get its batch, along axis 0 or else along axis 1.
+            shape = value.shape.numpy() if value.shape and value.shape.is_static() else ()
+            time_first = len(shape) > 2 and shape[0] >= shape[1] and not request.axes
+            misfit = off not in ([], [0], [1] if time_first else [])
+            if (value.shape is not None and len(value.shape) != array.ndim) or misfit:
+                shapes = f"{listed(array.shape)}, and the model takes {value.shape}"
+                raise InputError(f"inputs: {name!r} is {shapes}")
+    return inputs
+
+
+def _as_array(value: ir.Value, item: Any) -> np.ndarray:
+    try:
+        array = np.asarray(item)
+    except ValueError as error:
+        raise InputError(f"inputs must hold arrays: {error}") from error
+    dtype = value.dtype
+    if dtype is None or not np.can_cast(array.dtype, dtype.numpy(), "same_kind"):
+        raise InputError(f"inputs: {value.name!r} holds {array.dtype}, and the model takes {dtype}")
+    return array.astype(dtype.numpy())

@@ -1,0 +1,240 @@
+"""Run a candidate at new sizes. It must give the predicted shapes, and survive optimisation."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfix._findings import REPORT_IT
+from onnxfix._graphs import dims_of
+from onnxfix._results import Finding, listed
+from onnxfix._rewrite import saved_shapes
+from onnxfix._rewrite.edits import Guard
+from onnxfix._sizes.algebra import Kind, Size
+from onnxfix._verify import ties
+from onnxfix._verify.exam import Exam, Run, where
+from onnxfix._verify.examples import Example
+from onnxfix._verify.failures import NO_CHECKS, blamed, outside_limits
+from onnxfix._verify.probes import Sizes
+from onnxfix._verify.runner import Feed
+from onnxfix._verify.runtime import RunError
+
+OVER_BUDGET = ("timeout", "memory")
+
+
+class LimitFoundError(Exception):
+    """A run met a limit that the analysis did not derive. The model needs `guard`."""
+
+    def __init__(self, guard: Guard, note: Finding) -> None:
+        super().__init__(note.message)
+        self.guard, self.note = guard, note
+
+
+def run_all(exam: Exam) -> list[Run]:
+    exam.job.progress("running at new sizes")
+    usual = exam.prober.usual()
+    found = [run_at(exam, sizes) for sizes in usual]
+    for name, sizes in exam.prober.ends():
+        if sizes not in usual:
+            usual.append(sizes)
+            found.append(_run_end(exam, name, sizes))
+    runs = [run for run in found if run is not None]
+    exam.job.progress("running with optimisation")
+    _check_optimised(exam, runs)
+    return [*runs, *filter(None, (_run_example(exam, example) for example in exam.job.examples))]
+
+
+def run_at(
+    exam: Exam, sizes: Sizes, feed: Feed | None = None, optional: bool = False
+) -> Run | None:
+    """A run at `sizes`, or None where they turn out to lie beyond a limit.
+
+    With `optional`, a run that exceeds the budget raises its `RunError`, and is no refusal.
+    """
+    try:
+        return _accept(exam, _first_that_runs(exam, sizes, feed))
+    except RunError as error:
+        if optional and error.kind in OVER_BUDGET:
+            raise
+        node = blamed(exam.analysis.model, error)
+        if _met_table_limit(exam, sizes, node, error):
+            return None
+        if (other := _within_hidden_limit(exam, sizes, node, error)) is not None:
+            return _accept(exam, other)
+        advice = REPORT_IT if error.kind in ("run", "load") else NO_CHECKS
+        raise exam.refusal(node, sizes, str(error), advice) from error
+
+
+def _first_that_runs(exam: Exam, sizes: Sizes, feed: Feed | None = None) -> Run:
+    try:
+        return Run(sizes, feed := feed or exam.feed(sizes), exam.run(feed))
+    except RunError as error:
+        for make in exam.real_feeds() if error.kind == "run" else ():
+            with contextlib.suppress(RunError):
+                return Run(sizes, feed := make(sizes), exam.run(feed))
+        raise
+
+
+def _run_end(exam: Exam, name: str, sizes: Sizes) -> Run | None:
+    with contextlib.suppress(RunError):
+        if exam.prober.is_affordable(sizes):
+            return run_at(exam, sizes, optional=True)
+    exam.untried[name].add(sizes[name])
+    return None
+
+
+def _run_example(exam: Exam, example: Example) -> Run | None:
+    """The example as it is. Without true outputs, a failure is about its data, and only a note."""
+    sizes = example.sizes(exam.request)
+    if sizes is None and any(axis.needs_work for axis in exam.request.axes.values()):
+        return _unused(exam, example, "its shapes are not among those that the model now takes")
+    try:
+        complete = exam.baseline.feed.keys() <= example.inputs.keys()
+        feed = {**({} if complete else exam.feed(sizes or {})), **example.inputs}
+        run = Run(sizes or {}, feed, exam.run(feed), example.outputs)
+    except RunError as error:
+        if example.outputs is None or sizes is None or error.kind in OVER_BUDGET:
+            return _unused(exam, example, str(error))
+        if any(not exam.limits[name].accepts(size) for name, size in sizes.items()):
+            return _unused(exam, example, "it lies outside the model's limits")
+        node = blamed(exam.analysis.model, error)
+        why = f"the model fails on the example that expect is for: {error}"
+        raise exam.refusal(node, sizes, why, "check the example against the source") from error
+    within = sizes is not None and all(exam.limits[n].accepts(s) for n, s in sizes.items())
+    return _accept(exam, run) if within else run
+
+
+def _unused(exam: Exam, example: Example, why: str) -> Run | None:
+    arrays = {name: a for name, a in example.inputs.items() if isinstance(a, np.ndarray)}
+    shapes = ", ".join(name + listed(array.shape) for name, array in arrays.items())
+    message = f"{shapes} was not run as it is: {why}"
+    exam.notes.append(Finding("unused-example", None, "note", message))
+    return None
+
+
+def _accept(exam: Exam, run: Run) -> Run:
+    """Hold the shapes against the prediction, and count the sizes as tried."""
+    values, model = exam.binding.at(run.sizes), exam.candidate.model
+    outputs = zip(exam.analysis.model.graph.outputs, model.graph.outputs, run.outputs, strict=True)
+    for value, annotated, result in outputs:
+        shape = exam.analysis.sizes(value)
+        if shape is None or not isinstance(result, np.ndarray):
+            continue
+        want = [None if s.has(Kind.OPAQUE, Kind.DATA) else s.evaluate(values) for s in shape]
+        pairs = zip(want, result.shape, strict=False)
+        if len(want) == result.ndim and all(a in (b, None) for a, b in pairs):
+            continue
+        if not exam.candidate.as_it_came:
+            why = f"{value.name!r} is {listed(result.shape)}, and {listed(want)} was predicted"
+            raise exam.refusal(value.producer(), run.sizes, why)
+        # The model is as it came, so the prediction is what is wrong.
+        rank = len(dims_of(annotated) or ())
+        saved_shapes.strip(model)
+        saved_shapes.set_dims(annotated, (None,) * rank)
+    for name, size in run.sizes.items():
+        exam.tried[name].add(size)
+    return run
+
+
+def _check_optimised(exam: Exam, runs: list[Run]) -> None:
+    runner, model, names = exam.runner, exam.candidate.model, exam.staged.names
+    for run in runs:
+        try:
+            why = runner.tolerance.first(
+                names, runner.run(exam.staged, run.feed, True), run.outputs
+            )
+        except RunError as error:
+            why = None if error.kind in OVER_BUDGET else str(error)
+        else:
+            shares = [ties.Share(run.feed)]
+            if why and (
+                tied := ties.with_same_choices(runner, model, run.feed, model, shares, True)
+            ):
+                why = runner.tolerance.first(names, tied[0], run.outputs)
+        if why and _optimiser_is_at_fault(exam):
+            return
+        if why:
+            raise exam.refusal(None, run.sizes, f"runtime optimisation changes the result: {why}")
+
+
+def _optimiser_is_at_fault(exam: Exam) -> bool:
+    """Whether optimisation changes the original's answers too, as it may under quantization."""
+    runner, baseline = exam.runner, exam.baseline
+    try:
+        optimized = runner.run(baseline.staged, baseline.feed, optimize=True)
+    except RunError:
+        return True
+    usual = runner.tolerance
+    strict = replace(usual, rtol=usual.rtol / 10, norm=usual.norm / 10)
+    return strict.compare_all(baseline.staged.names, optimized, baseline.outputs) is not None
+
+
+def _within_hidden_limit(
+    exam: Exam, sizes: Sizes, node: ir.Node | None, error: RunError
+) -> Run | None:
+    """A run of an unchanged model at other lengths, which shows that they are not baked."""
+    lengths = {name: exam.request.sizes[name] for name in exam.prober.lengths}
+    if not exam.candidate.as_it_came or error.kind != "run" or lengths.items() <= sizes.items():
+        return None
+    for factor in (0.5, 2):
+        other = sizes | {name: max(int(size * factor), 2) for name, size in lengths.items()}
+        with contextlib.suppress(RunError):
+            run = _first_that_runs(exam, other)
+            for name, ends in exam.job.options.ranges.items():
+                if name in sizes and sizes[name] in ends:
+                    raise outside_limits(node, f"{name} cannot be {sizes[name]}: {error}")
+            if not any(note.code == "limit" for note in exam.notes):
+                message = f"the model has a limit that was not derived: at {where(sizes)}, {error}"
+                exam.notes.append(Finding("limit", node.name if node else None, "note", message))
+            return run
+    return None
+
+
+def _met_table_limit(exam: Exam, sizes: Sizes, node: ir.Node | None, error: RunError) -> bool:
+    """Whether computed positions ran off a stored table. The largest size that fits is found."""
+    if node is None or node.op_type != "Gather" or error.cause != "index":
+        return False
+    if node not in exam.analysis.lanes or exam.analysis.operand(node, 0).stored is None:
+        return False
+    traced = exam.request.sizes
+    for name in exam.prober.lengths:
+        longer = range(traced[name], sizes[name] + 1, exam.limits[name].multiple_of)
+        fitting = bisect.bisect(longer, False, key=lambda n: _fails(exam, traced | {name: n}))
+        if not 0 < fitting < len(longer):
+            continue
+        most = longer[fitting - 1]
+        note = Finding(
+            "limit", node.name, "note", f"positions run off a table beyond {name}={most}"
+        )
+        if (
+            exam.job.options.ranges.get(name, (1, None))[1] or exam.request.axes[name].pin or 0
+        ) > most:
+            raise outside_limits(node, f"{name} cannot be above {most}: {note.message}")
+        if not exam.candidate.as_it_came:
+            raise LimitFoundError(Guard.at_most(Size.of(exam.binding.symbols[name]), most), note)
+        if exam.limits[name].max != most:
+            exam.limits[name] = replace(exam.limits[name], max=most)
+            exam.notes.append(note)
+        return True
+    return False
+
+
+def _fails(exam: Exam, sizes: Sizes) -> bool:
+    """Whether an input with no padding fails. Positions often count the tokens that are not."""
+    try:
+        feed: Feed = {
+            name: np.full_like(array, array.max()) if _holds_tokens(array) else array
+            for name, array in exam.feed(sizes).items()
+        }
+        exam.run(feed)
+    except RunError:
+        return True
+    return False
+
+
+def _holds_tokens(array: object) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype.kind in "biu" and array.size > 0

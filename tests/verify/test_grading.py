@@ -1,0 +1,191 @@
+"""An axis is verified only by a comparison that could have failed, at a size that counts."""
+
+import numpy as np
+import pytest
+
+import onnxfix
+from tests.helpers import assert_answers, codes, evidence, feed, graph, refusal, run, weights
+from tests.repair.length_models import scores
+
+SEQ = {"shapes": {"x": {1: "seq"}}, "batch": "none"}
+BATCH = {"shapes": {"x": {0: "batch"}}}
+
+
+def axis_of(model, **options):
+    return onnxfix.repair_with_report(model, **options)[1].axes[0]
+
+
+def source(build):
+    """A reference that builds the model anew at the length of each input."""
+    return lambda arrays: run(build(arrays["x"].shape[1]), arrays)
+
+
+def example(model):
+    return {"inputs": feed(model), "expect": {"y": run(model, feed(model))[0]}}
+
+
+def windowed(seq=12, window=16):
+    back = np.arange(seq)[:, None] - np.arange(seq)
+    return scores(seq, "m = Where(mask, s, low)", mask=(back >= 0) & (back < window), low=-1e4)
+
+
+def causal(seq=12):
+    return windowed(seq, seq)
+
+
+def test_a_size_that_was_only_run_is_not_verified():
+    fixed_at = {"shapes": {"x": {1: 64}}, "batch": "none"}
+    assert refusal(windowed(), require="verified", **fixed_at)[0].code == "not-verified"
+    axis = axis_of(causal(), reference=source(causal), **fixed_at)
+    assert (axis.evidence, 64 in axis.compared) == ("verified", True)
+
+
+def test_a_padded_input_verifies_no_longer_one():
+    axis = axis_of(windowed(), **SEQ)
+    assert axis.evidence == "inferred"
+    assert max(axis.compared) < 12 < max(axis.tried)
+    assert axis.reason == "no answer covers more than 12"
+    assert axis_of(windowed(), ranges={"seq": (1, 12)}, **SEQ).evidence == "verified"
+
+
+def test_the_ends_of_a_range_are_compared():
+    options = {"ranges": {"seq": (1, 300)}, **SEQ}
+    assert {1, 300} <= set(axis_of(causal(), reference=source(causal), **options).compared)
+    wide = source(lambda seq: windowed(seq, 280))
+    assert refusal(windowed(), reference=wide, **options)[0].code == "check-failed"
+
+
+def test_an_end_beyond_the_budget_is_reported_as_not_tried():
+    report = onnxfix.repair_with_report(causal(), ranges={"seq": (1, 10**7)}, **SEQ)[1]
+    assert report.axes[0].untried == (10**7,)
+    assert 10**7 not in report.axes[0].tried
+    assert "not tried" in str(report)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_scores_are_not_judged_on_the_scale_of_boxes(dtype):
+    kind = "float" if dtype is np.float32 else "float16"
+    body = "r = Reshape(x, rows)  s = Sigmoid(r)  y = Mul(s, pixels)"
+    pixels = np.array([6400, 6400, 6400, 6400, 1], dtype)
+    model = graph(f"{kind}[1,40] x", body, f"{kind} y", rows=[1, 8, 5], pixels=pixels)
+    x = weights(3, 40).astype(dtype)
+    y = (pixels / (1 + np.exp(-x.reshape(3, 8, 5).astype(np.float32)))).astype(dtype)
+    assert axis_of(model, inputs={"x": x}, expect={"y": y}, **BATCH).evidence == "verified"
+    y[..., 4] = 0
+    assert refusal(model, inputs={"x": x}, expect={"y": y}, **BATCH)[0].code == "check-failed"
+
+
+def summed(seq):
+    body = "s = ReduceSum<keepdims=0>(x, one)  t = Tanh(s)  y = Div(t, n)"
+    return graph([1, seq, 3], body, "float[1,3] y", one=[1], n=12.0)
+
+
+def test_one_answer_may_be_at_the_traced_size_and_two_cannot_both_be():
+    at_12, at_20 = example(summed(12)), example(summed(20))
+    axis = axis_of(summed("seq"), batch="none", **at_12)
+    assert (axis.evidence, axis.compared) == ("inferred", (12,))
+    both = {key: [at_12[key], at_20[key]] for key in at_12}
+    axis = axis_of(summed("seq"), batch="none", **both)
+    assert (axis.evidence, axis.compared) == ("verified", (12, 20))
+
+
+def test_every_example_is_compared():
+    right, wrong = example(summed(12)), example(summed(20))
+    wrong["expect"]["y"] *= 12 / 20
+    both = {key: [right[key], wrong[key]] for key in right}
+    assert refusal(summed("seq"), batch="none", **both)[0].code == "check-failed"
+
+
+def detections(seq=12):
+    body = "r = Reshape(x, flat)  hit = Greater(r, level)  y = Compress<axis=0>(r, hit)"
+    return graph([1, seq], body, "float[n] y", flat=[seq], level=50.0)
+
+
+@pytest.mark.parametrize(("gain", "level"), [(1, "inferred"), (100, "verified")])
+def test_an_empty_answer_verifies_nothing(gain, level):
+    x = weights(1, 20) * gain
+    assert axis_of(detections(), inputs={"x": x}, expect={"y": x[x > 50]}, **SEQ).evidence == level
+
+
+def test_a_model_that_reads_only_its_first_row_is_not_verified():
+    body = "r = Gather(x, first)  hit = Greater(r, level)  y = Compress<axis=0>(r, hit)"
+    model = graph(["batch", 6], body, "float[n] y", first=0, level=50.0)
+    axis = axis_of(model)
+    assert axis.evidence == "inferred"
+    assert "picks rows by number" in axis.reason
+
+
+def test_rows_that_meet_only_above_a_threshold_are_not_taken_apart():
+    def build(batch):
+        body = """f = Reshape(x, flat)  top = ReduceMax(f)  peak = Max(top, ten)
+            y = Div(f, peak)"""
+        return graph([batch, 2, 3], body, flat=[batch, 6], ten=10.0)
+
+    fixed, report = onnxfix.repair_with_report(build(2), **BATCH)
+    x = weights(5, 2, 3) * np.float32([1, 90, 1, 30, 1])[:, None, None]
+    assert_answers(fixed, {"x": x}, run(build(5), {"x": x}))
+    assert "coupled-rows" in codes(report, "note")
+    assert report.axes[0].checked_against == ("the original, on repeated rows",)
+
+
+@pytest.mark.parametrize(("reduce", "level"), [("Mean", "verified"), ("Sum", "inferred")])
+def test_repeated_rows_answer_for_a_mean_and_not_for_a_sum(reduce, level):
+    body = f"f = Reshape(x, flat)  m = Reduce{reduce}(f, zero)  y = Sub(f, m)"
+    assert axis_of(graph([2, 2, 3], body, flat=[2, 6], zero=[0]), **BATCH).evidence == level
+
+
+@pytest.mark.parametrize(("divisor", "level"), [(37.0, "inferred"), (5.0, "verified")])
+def test_a_number_that_may_be_the_length_voids_the_padded_answer(divisor, level):
+    body = """k = Transpose<perm=[0,2,1]>(x)  s = MatMul(x, k)  r = Relu(s)  m = Mul(r, mask)
+        d = Div(m, n)  y = MatMul(d, x)"""
+    model = graph([1, 37, 4], body, mask=np.tri(37), n=divisor)
+    assert axis_of(model, ranges={"seq": (1, 37)}, **SEQ).evidence == level
+
+
+def same_convolution(seq=8):
+    body = "p = Pad(x, pads)  c = Conv<strides=[2]>(p, w)  y = Reshape(c, flat)"
+    pads, flat = [0, 0, seq % 2, 0, 0, 1], [1, 2, (seq + 1) // 2]
+    return graph([1, 2, seq], body, pads=pads, flat=flat, w=weights(2, 2, 3))
+
+
+def test_the_sizes_cover_the_remainders_of_a_stride():
+    options = {"shapes": {"x": {2: "seq"}}, "batch": "none", **example(same_convolution(16))}
+    report = onnxfix.repair_with_report(same_convolution(), **options)[1]
+    assert (evidence(report), report.axes[0].limits.multiple_of) == ({"seq": "verified"}, 2)
+    options["assume"] = {next(f.id for f in report.findings if f.id): "explicit"}
+    axis = axis_of(same_convolution(), **options)
+    assert (axis.evidence, axis.limits.multiple_of) == ("inferred", 1)
+    options["reference"] = lambda arrays: run(same_convolution(arrays["x"].shape[2]), arrays)
+    assert refusal(same_convolution(), **options)[0].code == "check-failed"
+
+
+@pytest.mark.parametrize(("divisor", "level"), [(7.0, "inferred"), (5.0, "verified")])
+def test_a_number_that_may_be_the_batch_size_voids_the_answer_by_rows(divisor, level):
+    model = graph([7, 6], "r = Reshape(x, rows)  y = Div(r, n)", rows=[7, 2, 3], n=divisor)
+    assert axis_of(model, **BATCH).evidence == level
+
+
+@pytest.mark.parametrize(("error", "level"), [(1.5, "inferred"), (1, "verified")])
+def test_outputs_below_the_floor_of_the_tolerance_must_agree_all_the_same(error, level):
+    model = graph([1, 12], "r = Reshape(x, flat)  y = Mul(r, tiny)", flat=[12], tiny=1e-8)
+    x = weights(1, 20)
+    answers = {"inputs": {"x": x}, "expect": {"y": x[0] * np.float32(1e-8 * error)}}
+    assert axis_of(model, **answers, **SEQ).evidence == level
+
+
+@pytest.mark.parametrize(("width", "level"), [(12, "inferred"), (10, "verified")])
+def test_a_square_example_does_not_tell_height_from_width(width, level):
+    def build(height, width):
+        body = "f = Reshape(x, flat)  t = Softmax(f)  y = Reshape(t, back)"
+        return graph([1, height, width], body, flat=[1, height * width], back=[1, height, width])
+
+    options = {"shapes": {"x": [1, "height", "width"]}, "batch": "none"}
+    report = onnxfix.repair_with_report(build(8, 8), **options, **example(build(12, width)))[1]
+    assert evidence(report) == {"height": level, "width": level}
+
+
+def test_a_reference_is_asked_beyond_a_threshold_in_an_output_that_varies_anyway():
+    def build(seq=12):
+        return graph([1, seq, 3], "y = Min(x, top)", top=10.0 * seq + 1)
+
+    assert refusal(build(), reference=source(build), **SEQ)[0].code == "check-failed"
