@@ -109,7 +109,7 @@ def _credited(axis: Axis, goal: Goal, swept: Sweep) -> Axis:
     if len(sizes) < 2 or axis.traced is None:
         return axis
     graded = grade(axis, axis.traced, Demands(swept.outputs, {axis.traced}), records)
-    better = graded if graded.evidence == "verified" and not axis.compared else axis
+    better = graded if graded.evidence == "verified" and len(axis.compared) < 2 else axis
     return replace(
         better,
         tried=tuple(sorted({*axis.tried, *sizes})),

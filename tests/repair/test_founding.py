@@ -1,14 +1,17 @@
 """The six failures that the project exists for, each held against PyTorch or NumPy."""
 
 import io
+from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 import torch
 
 import onnxfix
-from tests.helpers import assert_answers, codes, dims, evidence, graph, run, weights
+from onnxfix._verify import final
+from tests.helpers import assert_answers, codes, dims, evidence, graph, refusal, run, weights
 
 FRAME, HOP, SAMPLES, FLOOR = 16, 8, 320, 1.5
 BASIS = weights(FRAME, 5)
@@ -46,6 +49,22 @@ def test_spectrogram_at_batch_3_keeps_its_rows_coupled(batch):
     fixed, report = onnxfix.repair_with_report(model)
     assert_answers(fixed, {"x": x}, [true_spectrogram(x)])
     assert evidence(report) == {"batch": "verified"}
+
+
+def test_a_repair_that_splits_the_floor_by_row_fails_the_final_check(monkeypatch):
+    def split(job, candidate, check=final.check):
+        model = candidate.model.clone()
+        axes = ir.val("own_row", const_value=ir.tensor(np.array([1, 2]), name="own_row"))
+        model.graph.register_initializer(axes)
+        top = next(node for node in model.graph if node.op_type == "ReduceMax")
+        top.resize_inputs(2)
+        top.replace_input_with(1, axes)
+        return check(job, replace(candidate, model=model))
+
+    monkeypatch.setattr(final, "check", split)
+    finding = refusal(spectrogram([2, SAMPLES]), shapes={"x": {0: "batch"}})[0]
+    assert finding.code == "check-failed"
+    assert "rows mix or change" in finding.message
 
 
 def test_spectrogram_at_any_length_is_rolled_up():
