@@ -18,7 +18,7 @@ from onnxfix._verify import ties
 from onnxfix._verify.diverge import first_divergence
 from onnxfix._verify.failures import blamed, cannot_run
 from onnxfix._verify.job import Job
-from onnxfix._verify.runner import Feed, Outputs, StagedModel
+from onnxfix._verify.runner import Feed, Outputs, StagedModel, same_feed
 from onnxfix._verify.runtime import RunError
 
 ORIGINAL = "the original, at the traced size"
@@ -67,6 +67,11 @@ class BaselineRun:
     @property
     def outputs(self) -> Outputs:
         return self.runs[0][1]
+
+    def answer(self, job: Job, staged: StagedModel, feed: Feed) -> Outputs:
+        """Run `staged`, unless that is the run on record: a batch starts with that very row."""
+        known = staged is self.staged and same_feed(feed, self.feed)
+        return self.outputs if known else job.runner.run(staged, feed)
 
     def also_at(self, job: Job, sizes: Mapping[str, int]) -> BaselineRun:
         """The baseline with one more run, if the model takes these sizes."""

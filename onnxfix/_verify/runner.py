@@ -56,7 +56,7 @@ class Runner:
     def run(self, staged: StagedModel, feed: Feed, optimize: bool = False) -> Outputs:
         """The last run is remembered, since one check often starts where the other ended."""
         session = staged.data, optimize
-        if self._last and self._last[0] == session and _same_feed(self._last[1], feed):
+        if self._last and self._last[0] == session and same_feed(self._last[1], feed):
             return self._last[2]
         if staged.draws:
             self.runtime.unload()
@@ -71,7 +71,7 @@ class Runner:
         return self.runtime.evaluate(staged.data, feed)
 
 
-def _same_feed(a: Feed, b: Feed) -> bool:
+def same_feed(a: Feed, b: Feed) -> bool:
     arrays = all(isinstance(item, np.ndarray) for item in (*a.values(), *b.values()))
     return arrays and a.keys() == b.keys() and all(np.array_equal(a[n], b[n]) for n in a)
 

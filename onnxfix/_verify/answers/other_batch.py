@@ -228,7 +228,7 @@ class _Check:
             ties.Share(rows.pick(feed, count, group), [layout.order.index(r) for r in group], count)
             for group in layout.groups
         ]
-        answers = [exam.runner.run(rows.staged, share.feed) for share in shares]
+        answers = [exam.baseline.answer(exam.job, rows.staged, share.feed) for share in shares]
         found = self._difference(got, layout, answers, self.lenient)
         if found and (
             tied := ties.with_same_choices(
