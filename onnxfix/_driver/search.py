@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.strategies import finish, strategies
 from onnxfix._driver.survey import Survey
+from onnxfix._errors import InputError
 from onnxfix._findings import RefusalError
 from onnxfix._options import Multiple, Options
 from onnxfix._results import Axis, Finding
@@ -68,6 +69,10 @@ class Search:
         for assume in itertools.islice(queue, MAX_READINGS):
             try:
                 found = self._try_strategies(request, replace(options, assume=assume))
+            except InputError:
+                if assume == options.assume:
+                    raise
+                continue  # one of these answers took away the choice that another makes
             except RefusalError as refusal:
                 first = first or refusal
                 readings = _readings(refusal.findings, assume) if has_truth else ()

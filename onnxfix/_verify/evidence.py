@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from onnxfix._results import Axis
+
+FAR = 64  # a mask that was carried beyond the traced size needs an answer at this size at least
 
 
 class Answer(enum.Enum):
@@ -40,6 +43,7 @@ class Demands:
     low: int = 1
     # The graph masks by position, so a window wider than the trace may show at longer sizes only.
     masks: bool = False
+    freed: bool = False  # the original took the traced size only
     # For each strided window whose padding may have been SAME: a size's remainder there, and how
     # many different ones the answers must have.
     remainders: Sequence[tuple[Callable[[int], int], int]] = ()
@@ -97,6 +101,9 @@ def _gap(name: str, traced: int, demands: Demands, counted: list[Comparison]) ->
     only_shorter = demands.maybe_traced is not None and max(sizes, default=traced) <= traced
     if takes_longer and (only_padded or (demands.masks and only_shorter)):
         return f"no answer covers more than {traced if only_padded else max(sizes, default=traced)}"
+    far = min(max(2 * traced, FAR), demands.top or math.inf)
+    if demands.masks and demands.freed and takes_longer and max(sizes, default=traced) < far:
+        return f"the mask may have a window beyond {max(sizes)}, so an answer at {far} is needed"
     for remainder, needed in demands.remainders:
         known = sizes if demands.maybe_traced is None else [traced, *sizes]
         if len(set(map(remainder, known))) < needed:

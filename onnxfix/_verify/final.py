@@ -83,6 +83,7 @@ def _graded(exam: Exam, axis: Axis, comparisons: list[Comparison]) -> Axis:
         low=low,
         top=top,
         masks=_masks_by_position(exam.analysis, symbol),
+        freed=free.needs_work and name != exam.request.batch,
         remainders=[
             (
                 functools.partial(_remainder, size, stride, symbol),

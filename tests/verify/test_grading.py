@@ -48,6 +48,13 @@ def test_a_padded_input_verifies_no_longer_one():
     assert axis_of(windowed(), ranges={"seq": (1, 12)}, **SEQ).evidence == "verified"
 
 
+def test_a_window_may_lie_just_beyond_an_answer():
+    near = example(windowed(14))
+    assert axis_of(windowed(), **near, **SEQ).evidence == "inferred"
+    assert axis_of(windowed(), ranges={"seq": (1, 14)}, **near, **SEQ).evidence == "verified"
+    assert axis_of(causal(), **example(causal(64)), **SEQ).evidence == "verified"
+
+
 def test_the_ends_of_a_range_are_compared():
     options = {"ranges": {"seq": (1, 300)}, **SEQ}
     assert {1, 300} <= set(axis_of(causal(), reference=source(causal), **options).compared)

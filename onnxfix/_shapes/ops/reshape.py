@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 import onnx_ir as ir
@@ -184,7 +185,7 @@ def _place_units(
     """Place the factors that were 1 at export. They have no stride, so order has to serve."""
     offsets = itertools.accumulate((leaf.traced for leaf in leaves), lambda a, b: a * b, initial=1)
     gaps: dict[int, list[Dim]] = {}
-    whole_axes = op.shape(0)
+    whole_axes, asked = op.shape(0), Counter[str]()
     for offset, leaf in zip(offsets, leaves, strict=False):
         if leaf.traced == 1:
             gaps.setdefault(offset, []).append(leaf)
@@ -213,7 +214,9 @@ def _place_units(
             else:
                 message = f"{unit.size} was 1 at export, so the file does not show where it goes"
                 options = [f"axis{a}" for a in near]
-                topic = unit.size.symbols[0].name
+                name = unit.size.symbols[0].name
+                asked[name] += 1
+                topic = name if asked[name] == 1 else f"{name}.{asked[name]}"
                 choice = op.choices.ask("unit-axis", op.node, message, options, topic=topic)
                 axis = near[options.index(choice)]
             before = itertools.accumulate((p.traced for p in axes[axis]), lambda a, b: a * b)
