@@ -47,6 +47,9 @@ class Demands:
     # For each strided window whose padding may have been SAME: a size's remainder there, and how
     # many different ones the answers must have.
     remainders: Sequence[tuple[Callable[[int], int], int]] = ()
+    # For the axis, and for each size that a stride makes of it: whether a size of the axis moves
+    # that to neither 1 nor its traced value.
+    moves: Sequence[Callable[[int], bool]] = ()
     twins: Collection[str] = ()  # the lengths that were as long, and may be taken for this one
     no_answer: str | None = None  # why the original gives none
 
@@ -108,6 +111,8 @@ def _gap(name: str, traced: int, demands: Demands, counted: list[Comparison]) ->
         known = sizes if demands.maybe_traced is None else [traced, *sizes]
         if len(set(map(remainder, known))) < needed:
             return "padding may depend on the remainder by a stride, and not each has an answer"
+    if not all(any(map(moves, sizes)) for moves in demands.moves):
+        return "in every answer it is, or a stride rounds it to, 1 or what it was at export"
     for twin in demands.twins:
         if all(c.sizes.get(twin) == c.sizes[name] for c in counted):
             return f"in every answer {twin} is as long, so the two may be confused"

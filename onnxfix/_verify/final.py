@@ -94,6 +94,7 @@ def _graded(exam: Exam, axis: Axis, comparisons: list[Comparison]) -> Axis:
             )
             for size, stride in strided
         ],
+        moves=exam.prober.movements(name),
         twins=[
             other
             for other in exam.prober.lengths

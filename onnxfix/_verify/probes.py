@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -156,6 +156,23 @@ class Prober:
         symbol, sizes = self.analysis.reading.binding.symbols[name], self.request.sizes
         nearby = itertools.islice(self.fitting(sizes, name, sizes[name]), 256)
         return len({size.traced % stride, *(size.evaluate({symbol: n}) % stride for n in nearby)})
+
+    def movements(self, name: str) -> list[Callable[[int], bool]]:
+        """Tests of whether the axis, or a quotient of it, is neither 1 nor as traced at a size.
+
+        Those that no size within the limits and the range can pass are left out.
+        """
+        symbol, (_, top) = self.analysis.reading.binding.symbols[name], self.bounds(name)
+        far = self.at(self.request.sizes, name, top or SEARCHED * symbol.traced)[name]
+        shorter = self.near(self.request.sizes, name, max(symbol.traced * 2 // 3, 2))[name]
+
+        def moves(size: Size, at: int) -> bool:
+            stale = (size.traced,) if symbol.recorded else ()
+            return (value := size.evaluate({symbol: at})) > 1 and value not in stale
+
+        inner = (s for s in self._sizes if s.symbols == (symbol,))
+        tests = (functools.partial(moves, size) for size in {Size.of(symbol), *inner})
+        return [test for test in tests if test(far) or test(shorter)]
 
     def _other_remainders(self, chosen: list[Sizes]) -> list[Sizes]:
         """Sizes at which each stride leaves the remainders that `chosen` has not met.

@@ -55,6 +55,16 @@ def test_a_window_may_lie_just_beyond_an_answer():
     assert axis_of(causal(), **example(causal(64)), **SEQ).evidence == "verified"
 
 
+def halved(seq=8):
+    return graph([1, 2, seq], "y = AveragePool<kernel_shape=[2], strides=[2]>(x)")
+
+
+@pytest.mark.parametrize(("seq", "level"), [(9, "inferred"), (2, "inferred"), (10, "verified")])
+def test_an_answer_must_move_the_sizes_behind_a_stride(seq, level):
+    options = {"shapes": {"x": {2: "seq"}}, "batch": "none", **example(halved(seq))}
+    assert axis_of(halved(), **options).evidence == level
+
+
 def test_the_ends_of_a_range_are_compared():
     options = {"ranges": {"seq": (1, 300)}, **SEQ}
     assert {1, 300} <= set(axis_of(causal(), reference=source(causal), **options).compared)
