@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
 from onnxfix._errors import InputError
 from onnxfix._graphs import key, label
-from onnxfix._results import Finding, PassRun, listed
+from onnxfix._results import Finding, PassRun, Status, listed
 
 REPORT_IT = "this is a gap in onnxfix: please report it, with the model if you can"
 
@@ -38,6 +38,20 @@ def unwritten(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(replace(f, status="found") if f.status == "fixed" else f for f in findings)
 
 
+def suspects(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.status == "suspect"]
+
+
+def settled(findings: Iterable[Finding], verified: Collection[str]) -> tuple[Finding, ...]:
+    """A suspect is only a note once true answers have verified its axes."""
+    return tuple(
+        replace(f, status="note", message=f"{f.message}; true answers clear it", advice=None)
+        if f.status == "suspect" and f.axes and set(f.axes) <= set(verified)
+        else f
+        for f in findings
+    )
+
+
 @dataclass
 class Choices:
     """Answers each open question from `--assume`, or with a default, or not at all."""
@@ -54,8 +68,13 @@ class Choices:
         *,
         default: str | None = None,
         topic: str = "",
+        suspects: Iterable[str] | None = None,
     ) -> str:
-        """The chosen option. With no answer it is the first, and a refusal is recorded."""
+        """The chosen option. With no answer it is the first, and a refusal is recorded.
+
+        Where a healthy model could look the same, the first option is to leave the node alone, and
+        `suspects` has the axes in doubt. No answer then gives a `suspect`, and no refusal.
+        """
         name = label(node) + (f":{topic}" if topic else "")
         choice = self.assumed.get(name, self.assumed.get(code, default))
         if choice is not None and choice not in options:
@@ -63,17 +82,25 @@ class Choices:
                 raise InputError(f"--assume {name}: {choice!r} is not one of {listed(options)}")
             choice = default
         others = "|".join(option for option in options if option != choice)
+        unanswered: Status = "refused" if suspects is None else "suspect"
         self.findings[name] = Finding(
             code,
             label(node),
-            "refused" if choice is None else "assumed",
+            unanswered if choice is None else "assumed",
             message,
             after=choice,
-            advice=f"{'choose with' if choice is None else 'otherwise'} --assume '{name}={others}'",
+            advice=f"{'choose with' if choice is None else 'otherwise'} --assume '{name}={others}'"
+            if others
+            else None,
             id=name,
             choices=tuple(options),
+            axes=tuple(suspects or ()) if choice is None else (),
         )
         return options[0] if choice is None else choice
+
+    def is_open(self, node: ir.Node) -> bool:
+        """Whether the question at this node, which has no topic, got no answer."""
+        return self.findings[label(node)].after is None
 
     def refuse(self, code: str, node: ir.Node, message: str, advice: str) -> None:
         self.findings[f"{code} {key(node)}"] = refused(code, node, message, advice)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -41,3 +41,16 @@ def all_values(model: ir.Model) -> Iterator[ir.Value]:
 def dims_of(value: ir.Value) -> Dims | None:
     shape = value.shape
     return None if shape is None else tuple(d if isinstance(d, int) else d.value for d in shape)
+
+
+def downstream(
+    model: ir.Model, sources: Iterable[ir.Value], but: Collection[ir.Node] = ()
+) -> set[ir.Value]:
+    """The values that the elements of `sources` reach, other than through the nodes in `but`."""
+    reached = set(sources)
+    for node in model.graph.all_nodes():
+        inside = [node, *(n for body in bodies(node).values() for n in body.all_nodes())]
+        readers = (n for n in inside if n.op_type not in ("Shape", "Size") and n not in but)
+        if any(reached.intersection(reader.inputs) for reader in readers):
+            reached.update(node.outputs)
+    return reached

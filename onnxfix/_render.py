@@ -12,6 +12,7 @@ STYLES = {
     "refused": "bold red",
     "found": "bold red",
     "fixed": "green",
+    "suspect": "bold yellow",
     "assumed": "yellow",
     "note": "dim",
     "verified": "bold green",
@@ -19,6 +20,7 @@ STYLES = {
     "unchecked": "bold red",
 }
 LONGEST = 300
+STILL_STATIC = "fixed-batch"
 
 
 def plain(text: str) -> str:
@@ -33,7 +35,7 @@ def lines(report: Results, verbose: bool = False) -> Iterator[Line]:
 
 def _lines(report: Results, verbose: bool) -> Iterator[Line]:
     yield [(_headline(report), "bold")]
-    for status in ("refused", "found", "fixed", "assumed", "note"):
+    for status in ("refused", "found", "suspect", "fixed", "assumed", "note"):
         groups: dict[object, list[Finding]] = {}
         for finding in (f for f in report.findings if f.status == status):
             groups.setdefault(finding if verbose else finding.code, []).append(finding)
@@ -60,13 +62,23 @@ def _headline(report: Results) -> str:
     count = len(report.faults)
     if report.outcome == "faulty" and all(f.code == "cannot-run" for f in report.faults):
         return "The model could not be checked."
+    if report.outcome == "refused":
+        return "Refused: no model was written."
     faults = f"{count} fault{'s' * (count != 1)}"
-    return {
-        "repaired": f"Repaired {faults}." if count else "Changed the shapes; no node was at fault.",
-        "unchanged": "No faults found.",
-        "refused": "Refused: no model was written.",
-        "faulty": f"Found {faults}.",
-    }[report.outcome]
+    doubts = sum(finding.status == "suspect" for finding in report.findings)
+    static = any(finding.code == STILL_STATIC for finding in report.findings)
+    words = ["The model is still static."] if static else []
+    if count:
+        words.append(f"{'Repaired' if report.outcome == 'repaired' else 'Found'} {faults}.")
+    elif report.outcome == "repaired":
+        words.append(
+            "Changed the shapes." if doubts else "Changed the shapes; no node was at fault."
+        )
+    elif not (static or doubts):
+        words.append("No faults found.")
+    if doubts:
+        words.append(f"{doubts} {'node is' if doubts == 1 else 'nodes are'} suspect.")
+    return " ".join(words)
 
 
 def _short(text: str, verbose: bool) -> str:
@@ -86,7 +98,7 @@ def _finding(group: list[Finding], verbose: bool) -> Iterator[Line]:
         (f"{first.code}{_short(where, verbose)}: {_short(text, verbose)}", ""),
         (more, "dim"),
     ]
-    if first.advice and (verbose or first.status != "assumed"):
+    if first.advice:
         yield [(f"  {'':9} {first.advice}", "cyan")]
 
 

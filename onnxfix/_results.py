@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-Status = Literal["fixed", "found", "refused", "assumed", "note"]
+Status = Literal["fixed", "found", "refused", "suspect", "assumed", "note"]
 Evidence = Literal["verified", "inferred", "unchecked"]
 Outcome = Literal["repaired", "unchanged", "refused", "faulty"]
 Dims = tuple[int | str | None, ...]
@@ -25,6 +25,7 @@ class Finding:
     advice: str | None = None
     id: str | None = None
     choices: tuple[str, ...] = ()
+    axes: tuple[str, ...] = ()  # those that a suspect casts doubt on
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class Results:
 
     @property
     def faults(self) -> tuple[Finding, ...]:
-        """The findings other than assumptions and notes."""
+        """The findings other than suspects, assumptions and notes."""
         return tuple(f for f in self.findings if f.status in ("fixed", "found", "refused"))
 
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.search import Delivery
-from onnxfix._findings import RefusalError
+from onnxfix._findings import RefusalError, settled
 from onnxfix._graphs import dims_of, last_node, real_inputs
 from onnxfix._passes import Stage, inline_functions
 from onnxfix._report import Report
@@ -29,7 +29,7 @@ def pin_axes(delivery: Delivery) -> Delivery:
     loop.goal = dataclasses.replace(loop.goal, request=request.fixing(pins))
     loop.start_checks(loop.goal.request, "the free model, at the fixed size")
     loop.run(Stage.PIN)
-    if loop.baseline and (complaint := loop.baseline.new_complaint(loop.job, loop.model)):
+    if loop.baseline and (complaint := loop.baseline.last_complaint(loop.job, loop.model)):
         raise RefusalError([check_failed(last_node(loop.model), complaint)], loop.runs)
     axes = (
         dataclasses.replace(a, limits=Limits(pins[a.name], pins[a.name])) if a.name in pins else a
@@ -41,7 +41,8 @@ def pin_axes(delivery: Delivery) -> Delivery:
 def finish(original: ir.Model, start: PassLoop, delivery: Delivery) -> tuple[ir.Model, Report]:
     """The model and its report. `start` is the loop as it stood at the baseline."""
     loop, model = delivery.loop, delivery.loop.model
-    findings = [*start.findings, *loop.findings]
+    verified = [axis.name for axis in delivery.axes if axis.evidence == "verified"]
+    findings = list(settled([*start.findings, *loop.findings], verified))
     edited = loop.edited or start.edited
     if not edited:
         model = transferred(model, original.clone())

@@ -83,6 +83,7 @@ class PassLoop:
             guards=[],
             runs=list(self.runs),
             edited=False,
+            _waiting=list(self._waiting),
         )
 
     @contextlib.contextmanager

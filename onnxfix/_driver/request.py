@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
@@ -18,9 +19,10 @@ ANONYMOUS = (None, "", "?", "None", "-1", "*")
 
 def read_request(model: ir.Model, options: Options) -> Request:
     values = {value.name or "": value for value in real_inputs(model)}
+    results = {v.name or "": v for v in model.graph.outputs if v.name not in values}
     for name in options.shapes:
-        if name not in values:
-            raise InputError(unknown("input", name, values))
+        if name not in values and name not in results:
+            raise InputError(unknown("input or output", name, [*values, *results]))
     axes: dict[str, FreeAxis] = {}
     inputs: dict[str, tuple[Term, ...] | None] = {}
     for name, value in values.items():
@@ -32,9 +34,40 @@ def read_request(model: ir.Model, options: Options) -> Request:
         for position, dim in enumerate(have or ()):
             terms.append(_term(axes, terms, name, dim, wanted.get(position)))
         inputs[name] = None if have is None else tuple(terms)
-    request = Request(inputs, axes)
+    spelt = {
+        dim: term
+        for name, value in values.items()
+        for dim, term in zip(dims_of(value) or (), inputs[name] or (), strict=False)
+        if isinstance(dim, str) and dim not in ANONYMOUS and isinstance(term, Multiple)
+    }
+    # Where `--shape` took a name for two axes apart, an output means the one that kept it.
+    spelt |= {name: Multiple(name) for name in axes if name in spelt}
+    outputs = {
+        name: _output(name, dims_of(value), options.shapes.get(name), spelt, axes)
+        for name, value in results.items()
+    }
+    request = Request(inputs, axes, None, outputs, frozenset(options.shapes).intersection(results))
     request = _with_traced(request, options)
     return replace(request, batch=_batch(request, options.batch))
+
+
+def _output(
+    name: str,
+    have: Dims | None,
+    spec: ShapeSpec | None,
+    spelt: Mapping[str, Multiple],
+    axes: Collection[str],
+) -> tuple[Term | None, ...]:
+    """What an output is said to be. A number in the file counts for nothing, as it may be stale."""
+    if spec is None:
+        return tuple(spelt.get(dim) if isinstance(dim, str) else None for dim in have or ())
+    wanted = _wanted(name, have, spec)
+    for term in wanted.values():
+        if isinstance(term, int) or term.name in axes:
+            continue
+        if difflib.get_close_matches(term.name, axes, cutoff=0.8):  # any other name is a new one
+            raise InputError(f"the shape of {name!r}: {unknown('free axis', term.name, axes)}")
+    return tuple(map(wanted.get, range(len(wanted if have is None else have))))
 
 
 def _wanted(name: str, have: Dims | None, spec: ShapeSpec) -> dict[int, Term]:
@@ -42,13 +75,13 @@ def _wanted(name: str, have: Dims | None, spec: ShapeSpec) -> dict[int, Term]:
         rank = len(have or ())
         for position in spec:
             if not isinstance(position, int) or not -rank <= position < rank:
-                raise InputError(f"input {name!r} has {rank} axes, so it has no axis {position!r}")
+                raise InputError(f"{name!r} has {rank} axes, so it has no axis {position!r}")
         return {position % rank: parse_dim(dim) for position, dim in spec.items()}
     if isinstance(spec, str) or not isinstance(spec, Collection):
         raise InputError(f"the shape of {name!r} must be a list of dims, or a dict by axis")
     if have is not None and len(spec) != len(have):
         shown = listed("?" if dim is None else dim for dim in have)
-        raise InputError(f"input {name!r} is {shown}: it takes {len(have)} dims, not {len(spec)}")
+        raise InputError(f"{name!r} is {shown}: it takes {len(have)} dims, not {len(spec)}")
     return dict(enumerate(map(parse_dim, spec)))
 
 
@@ -119,3 +152,8 @@ def _batch(request: Request, given: str | None) -> str | None:
     names += [term.name for term in leading if isinstance(term, Multiple) and term.factor == 1]
     names += [name for name, axis in request.axes.items() if axis.pin and axis.traced == 1]
     return next(iter(names), None)
+
+
+def batch_is_named(request: Request, options: Options) -> bool:
+    """Whether the batch is called so, and was not only taken for it by its position."""
+    return bool(options.batch) or "batch" in (request.batch or "").lower()

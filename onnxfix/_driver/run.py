@@ -18,10 +18,10 @@ from onnxfix._driver.request import read_request
 from onnxfix._driver.search import Delivery, Search
 from onnxfix._errors import InputError
 from onnxfix._files import Document
-from onnxfix._findings import RefusalError, unwritten
+from onnxfix._findings import RefusalError, suspects, unwritten
 from onnxfix._graphs import dims_of
 from onnxfix._options import Options, unknown
-from onnxfix._passes import caller_rules
+from onnxfix._passes import caller_rules, hidden_trace
 from onnxfix._passes.base import Goal
 from onnxfix._report import RepairError, Report
 from onnxfix._results import Finding, Outcome
@@ -71,7 +71,13 @@ def run(
 ) -> tuple[ir.Model | None, Report]:
     """The repaired model, or None if the repair was refused or only a diagnosis was wanted."""
     with open_loop(document, options, progress) as loop:
-        model, report = _repair(document.model, loop, check_only)
+        model, report = _repair(document.model, loop.fork(), check_only)
+        doubted = [f for f in suspects(report.findings) if f.code == hidden_trace.CODE]
+        if model is None and doubted and loop.job.has_truth:  # the suspects may be what it refutes
+            assume = {**options.assume, **{f.id or "": hidden_trace.TRACED for f in doubted}}
+            again = loop.fork(options=replace(options, assume=assume))
+            second = _repair(document.model, again, check_only)
+            model, report = (model, report) if second[0] is None else second
     if not check_only:
         return model, report
     outcome: Outcome = "faulty" if report.faults else "unchanged"
@@ -106,8 +112,10 @@ def _repair(
     except RefusalError as refusal:
         return None, _refused(refusal, start.findings)
     start.findings += found.findings
+    start.goal = replace(start.goal, suspects=suspects(found.findings), disputed=found.disputed)
     search, request, delivery = Search(start, found), found.request, None
-    if not (request.axes or options.shapes or options.keep_static or options.batch == "none"):
+    shaped = set(options.shapes) - request.required
+    if not (request.axes or shaped or options.keep_static or options.batch == "none"):
         delivery = default_batch.free(search, check_only)
     try:
         delivered = delivery if isinstance(delivery, Delivery) else search.deliver(request)

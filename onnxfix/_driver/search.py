@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from onnxfix._driver.loop import PassLoop
+from onnxfix._driver.request import batch_is_named
 from onnxfix._driver.strategies import finish, strategies
 from onnxfix._driver.survey import Survey
 from onnxfix._errors import InputError
-from onnxfix._findings import RefusalError
+from onnxfix._findings import RefusalError, suspects
 from onnxfix._options import Multiple, Options
 from onnxfix._results import Axis, Finding
 from onnxfix._shapes import roles
@@ -59,8 +60,7 @@ class Search:
 
     def _is_no_batch(self, request: Request) -> bool:
         """Whether axis 0 was taken for the batch only by its position, and its rows mix."""
-        named = self.start.goal.options.batch or "batch" in (request.batch or "").lower()
-        return not named and bool(self.mixers(request))
+        return not batch_is_named(request, self.start.goal.options) and bool(self.mixers(request))
 
     def _try_readings(self, request: Request) -> Delivery:
         """With true answers at hand, the open questions are settled by trying each reading."""
@@ -90,7 +90,7 @@ class Search:
             try:
                 axes, notes = _check(loop, strategy(loop, self.survey))
             except RefusalError as refusal:
-                assumed = [f for f in loop.findings if f.status == "assumed"]
+                assumed = [f for f in loop.findings if f.status in ("assumed", "suspect")]
                 refusals.append(RefusalError([*refusal.findings, *assumed], loop.runs))
                 continue
             loop.findings += notes
@@ -107,7 +107,8 @@ class Search:
         subsets = [[name] for name in request.independent] + ([lengths] if len(lengths) > 1 else [])
         subsets.sort(key=lambda names: request.batch in names)
         for names in subsets[:MAX_FALLBACKS]:
-            traced = all(request.axes[name].traced for name in names)
+            axes = (request.axes[name] for name in names)
+            traced = all(axis.traced and axis.maybe_traced <= {axis.traced} for axis in axes)
             if traced and len(names) < len(request.independent):
                 smaller = request.fixing({name: request.axes[name].size for name in names})
                 if self._succeeds(smaller, options):
@@ -117,10 +118,9 @@ class Search:
     def _succeeds(self, request: Request, options: Options) -> bool:
         self.start.job.progress("looking for what would succeed")
         try:
-            self._try_strategies(request, options)
+            return not suspects(self._try_strategies(request, options).loop.findings)
         except RefusalError:
             return False
-        return True
 
 
 def _check(loop: PassLoop, candidate: Candidate) -> tuple[tuple[Axis, ...], list[Finding]]:

@@ -116,7 +116,7 @@ def finish(loop: PassLoop, unbatched: ir.Model | None = None) -> Candidate:
     loop.guards.clear()
     analysis = loop.job.analyse(loop.model, request := loop.goal.request)
     loop.run(Stage.ANNOTATE)
-    findings = tuple(loop.findings)
+    findings = (*loop.goal.suspects, *loop.findings)
     return Candidate(
         loop.model, request, analysis, loop.baseline, findings, loop.edited, loop.trusted, unbatched
     )

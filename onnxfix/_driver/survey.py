@@ -9,15 +9,18 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from onnxfix._driver.loop import PassLoop
-from onnxfix._findings import RefusalError
+from onnxfix._driver.request import batch_is_named
+from onnxfix._findings import Choices, RefusalError
 from onnxfix._graphs import label
-from onnxfix._passes import Stage, fixed_size, stale_annotation
+from onnxfix._passes import Stage, fixed_size, hidden_trace, stale_annotation
 from onnxfix._passes.base import Pass
+from onnxfix._passes.signs.sign import Sign
 from onnxfix._results import Finding
 from onnxfix._shapes import baked_axes, related_axes, traced
 from onnxfix._shapes.request import Request
 from onnxfix._sizes.algebra import Size
 from onnxfix._sizes.limits import holds
+from onnxfix._verify import appeal
 from onnxfix._verify.baseline import ORIGINAL
 from onnxfix._verify.job import Job
 from onnxfix._verify.runtime import RunError
@@ -35,6 +38,7 @@ class Survey:
     request: Request  # with the sizes at which the model runs, and its baked axes marked
     findings: tuple[Finding, ...] = ()
     alternative_sizes: tuple[Mapping[str, int], ...] = ()  # other traced sizes that fit as well
+    disputed: frozenset[str] = frozenset()  # outputs whose declared shape may outrank the graph
 
 
 class UnknownTraceError(RefusalError):
@@ -50,6 +54,7 @@ def establish(loop: PassLoop, caller_passes: Sequence[Pass]) -> Survey:
     declared = _with_stand_ins(request, STAND_INS[0]).as_declared()
     loop.run(Stage.OPEN, declared)
     loop.edited = False  # a model that needs nothing else keeps its functions
+    appeal.hear(loop.job, loop.model, declared)
     if caller_passes:
         with loop.trial():  # if the model cannot be made to run, the rules may be what does it
             loop.run(Stage.MEND, declared)
@@ -73,7 +78,7 @@ def _start_checks(loop: PassLoop, request: Request) -> Survey:
     for stand_ins in STAND_INS if guessed else STAND_INS[:1]:
         findings: tuple[Finding, ...] = ()
         try:
-            found = _survey(loop.job, loop.model, _with_stand_ins(request, stand_ins))
+            found = _survey(loop, _with_stand_ins(request, stand_ins))
             findings = found.findings
             loop.start_checks(found.request, ORIGINAL if loop.trusted else "the realigned model")
             return found
@@ -90,16 +95,32 @@ def _with_stand_ins(request: Request, stand_ins: Sequence[int]) -> Request:
     return request.with_axes(stand_in=sizes | {n: STAND_IN_BATCH for n in [request.batch] if n})
 
 
-def _survey(job: Job, model: ir.Model, request: Request) -> Survey:
+def _survey(loop: PassLoop, request: Request) -> Survey:
+    job, model = loop.job, loop.model
     job.progress("reading the graph")
-    found = _recover(job, model, _tie(job, model, request))
+    found = _recover(job, model, request := _tie(job, model, request))
+    if fixed_size.mismatches(job.analyse(model, found.request.as_declared())):
+        appeal.hear(job, model, found.request.as_declared())
+    found = _with_signs(loop, request, found)
     analysis = job.analyse(model, found.request.as_declared())
-    findings = stale_annotation.find(analysis)
-    if mismatches := fixed_size.mismatches(analysis):
+    findings = [*found.findings, *stale_annotation.find(analysis, found.disputed)]
+    if mismatches := fixed_size.mismatches(analysis, tried=job.options.verify):
         raise RefusalError([*mismatches, *findings])
     # A declared axis that works counts as traced at the size that it is to be pinned to.
     pins = {n: a.pin for n, a in found.request.axes.items() if a.pin and not a.needs_work}
     return replace(found, request=found.request.with_axes(stand_in=pins), findings=tuple(findings))
+
+
+def _with_signs(loop: PassLoop, request: Request, found: Survey) -> Survey:
+    """Survey again if an axis that runs at any size shows a sign of its traced one."""
+    job, options, declared = loop.job, loop.goal.options, found.request.as_declared()
+    if not declared.independent:
+        return found
+    choices, named = Choices(options.assume), batch_is_named(request, options)
+    taken, doubted = hidden_trace.read(job.analyse(loop.model, declared), declared, choices, named)
+    found = _recover(job, loop.model, request, taken) if taken else found
+    disputed = frozenset(sign.output for sign in (*taken, *doubted) if sign.output)
+    return replace(found, findings=tuple(choices.findings.values()), disputed=disputed)
 
 
 def _tie(job: Job, model: ir.Model, request: Request) -> Request:
@@ -115,12 +136,14 @@ def _tie(job: Job, model: ir.Model, request: Request) -> Request:
     return request
 
 
-def _recover(job: Job, model: ir.Model, request: Request) -> Survey:
+def _recover(job: Job, model: ir.Model, request: Request, signs: Sequence[Sign] = ()) -> Survey:
     if not request.as_declared().independent:
         return Survey(request)
     analysis = job.analyse(model, request.as_declared())
-    binding, pins = analysis.reading.binding, baked_axes.pins_of(analysis)
-    best, *alternatives = baked_axes.traced_sizes(analysis)
+    binding = analysis.reading.binding
+    equations = [replace(sign, size=binding.rebound(sign.size)).equation for sign in signs]
+    pins = baked_axes.pins_of(analysis, equations)
+    best, *alternatives = baked_axes.traced_sizes(analysis, equations)
     known = {s: s.traced for s in binding.symbols.values() if s.recorded} | best
     for condition, symbols in pins.items():
         if not set(symbols) <= set(known) or not holds([condition], known):

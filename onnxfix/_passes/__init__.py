@@ -21,6 +21,7 @@ from onnxfix._passes import (
     looped_batch,
     misaligned_operand,
     opset,
+    output_shape,
     pin_axes,
     position_table,
     rule_failed,
@@ -83,7 +84,7 @@ PASSES: dict[Stage, tuple[Pass, ...]] = {
     Stage.ROWS: (constant_branches.PASS, rows.PASS),
     Stage.LOOP: (looped_batch.PASS,),
     # Guards go in last, since a later pass would see through them and drop them.
-    Stage.GUARD: (guards.PASS, rule_failed.PASS, fixed_size.PASS),
+    Stage.GUARD: (output_shape.PASS, guards.PASS, rule_failed.PASS, fixed_size.PASS),
     Stage.ANNOTATE: (stale_annotation.PASS,),
-    Stage.PIN: (input_shapes.PASS, pin_axes.PASS, stale_annotation.PASS),
+    Stage.PIN: (input_shapes.PASS, pin_axes.PASS, output_shape.PASS, stale_annotation.PASS),
 }

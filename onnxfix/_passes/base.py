@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxfix._findings import REPORT_IT, Choices
 from onnxfix._options import Options
-from onnxfix._results import Dims
+from onnxfix._results import Dims, Finding
 from onnxfix._rewrite.edits import Guard, Rewrite
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.request import Request
@@ -24,6 +24,8 @@ class Goal:
     options: Options
     declared_outputs: Mapping[str, Dims | None]  # as the original has them
     newest_ir_version: int  # that the runtime loads
+    suspects: Sequence[Finding] = ()  # that the survey left open
+    disputed: frozenset[str] = frozenset()  # outputs whose declared shape a suspect contradicts
     # The batch axis of each output, where the batch was traced above 1 and the rows are batched.
     batch_outputs: Mapping[str, int] = field(default_factory=dict)
 

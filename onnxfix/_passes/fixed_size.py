@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from onnxfix._findings import refused
 from onnxfix._passes.base import Context, Pass
 from onnxfix._results import Finding
@@ -15,9 +17,10 @@ def plan(context: Context) -> Rewrite:
     return Rewrite(findings=_conflicts(context.analysis))
 
 
-def mismatches(analysis: ShapeAnalysis) -> list[Finding]:
-    """The refusals for nodes whose operands fit at no size."""
-    return [finding for finding in _conflicts(analysis) if finding.code == "shape-mismatch"]
+def mismatches(analysis: ShapeAnalysis, tried: bool = False) -> list[Finding]:
+    """The refusals for nodes whose operands fit at no size. `tried` says that a run failed too."""
+    found = (finding for finding in _conflicts(analysis) if finding.code == "shape-mismatch")
+    return [replace(f, message=f.message + ", and the model does not run" * tried) for f in found]
 
 
 def _conflicts(analysis: ShapeAnalysis) -> list[Finding]:
@@ -43,7 +46,7 @@ def _takes_any(condition: Condition, analysis: ShapeAnalysis) -> bool:
 def _conflict(condition: Condition) -> Finding:
     node = condition.node
     if condition.gap.number is not None:
-        message = f"{node.op_type} needs {condition}, so the model runs at no size"
+        message = f"{node.op_type} needs {condition}, which no size gives"
         return refused("shape-mismatch", node, message, "check the export: its operands do not fit")
     if (tied := tie(condition)) is not None:
         message = f"{node.op_type} needs {tied[0].name} == {tied[1]}"

@@ -20,7 +20,6 @@ from onnxfix._graphs import real_inputs
 from onnxfix._passes.base import Context, Pass
 from onnxfix._rewrite.edits import Guard, Rewrite
 from onnxfix._rewrite.expr import Expr, call, cast, ref, sizes
-from onnxfix._sizes.algebra import Size
 from onnxfix._sizes.limits import holds, sizes_to_try
 from onnxfix._sizes.solver import Condition
 
@@ -62,11 +61,7 @@ def _unenforced(context: Context) -> Iterator[Guard]:
     conditions = context.analysis.solver.conditions()
     conditions = [c for c in conditions if c.node.graph is context.model.graph and holds([c], {})]
     enforced = [c for c in conditions if c.node.op_type in STRICT]
-    symbols = context.analysis.reading.binding.symbols
-
-    def rebound(size: Size) -> Size:
-        return size.substitute(lambda s: Size.of(symbols[s.name]) if s.name in symbols else None)
-
+    rebound = context.analysis.reading.binding.rebound
     enforced += [
         Condition(rebound(g.left), rebound(g.right), g.equal, context.analysis.nodes[0])
         for g in context.guards

@@ -130,7 +130,8 @@ def _loop_over_rows(analysis: ShapeAnalysis, goal: Goal, title: str, model: ir.M
         graph.outputs.append(index)
     for position, (_, shape) in stacked.items():
         name = graph.outputs[position].name or ""
-        layout = layouts.Layout(outputs[name]) if name in outputs else layouts.home(shape)
+        layout = layouts.for_output(shape, (row for _, row in stacked.values()))
+        layout = layouts.Layout(outputs[name]) if name in outputs else layout
         expr = layouts.convert(next(results), shape, layouts.LIFTED, layout, batch)
         rename_output(emitter, graph, position, emitter.emit(expr))
     scalars = [graph.outputs[k].name for k, (_, shape) in stacked.items() if not shape]

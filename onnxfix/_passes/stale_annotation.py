@@ -7,24 +7,29 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Collection
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfix._graphs import dims_of, label
-from onnxfix._passes.base import Context, Pass
-from onnxfix._results import Dims, Finding, listed
+from onnxfix._passes.base import Context, Goal, Pass
+from onnxfix._results import Finding, listed
 from onnxfix._rewrite.edits import Rewrite
 from onnxfix._rewrite.saved_shapes import derived_values, set_dims, strip
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.facts import Unruled
 from onnxfix._sizes.algebra import Kind, Size
+from onnxfix._sizes.limits import LARGEST, holds, sizes_to_try
 
 MADE_UP = re.compile(r"None|unk__\d+|.*_dim_\d+")  # names that exporters generate
 
 
-def find(analysis: ShapeAnalysis) -> list[Finding]:
-    """A finding where an annotation of the original first contradicts the graph."""
+def find(analysis: ShapeAnalysis, disputed: Collection[str]) -> list[Finding]:
+    """A finding where an annotation of the original first contradicts the graph.
+
+    In the outputs that are `disputed`, the graph may be what is wrong.
+    """
     findings, stale = [], set[ir.Value | None]()
     meanings = {str(d.size): d.size for s in analysis.reading.inputs.values() for d in s or ()}
     if analysis.facts(Unruled):
@@ -35,7 +40,7 @@ def find(analysis: ShapeAnalysis) -> list[Finding]:
             if noted is None or sizes is None or not _contradicts(noted, sizes, meanings):
                 continue
             stale.add(value)
-            if not stale.intersection(node.inputs):
+            if not stale.intersection(node.inputs) and value.name not in disputed:
                 message = f"the saved shape of {value.name!r} is not the true one"
                 shapes = listed("?" if dim is None else dim for dim in noted), listed(sizes)
                 findings.append(Finding("stale-annotation", label(node), "fixed", message, *shapes))
@@ -56,18 +61,17 @@ def _contradicts(
 
 
 def plan(context: Context) -> Rewrite:
-    return Rewrite(
-        transform=functools.partial(_annotate, context.analysis, context.goal.declared_outputs)
-    )
+    return Rewrite(transform=functools.partial(_annotate, context.analysis, context.goal))
 
 
-def _annotate(
-    analysis: ShapeAnalysis, declared: Mapping[str, Dims | None], model: ir.Model
-) -> ir.Model:
+def _annotate(analysis: ShapeAnalysis, goal: Goal, model: ir.Model) -> ir.Model:
     """Give the values of `model` their shapes from `analysis`, matched by name.
 
-    `declared` has the outputs' old dims. Their names are kept for sizes that have no plainer one.
+    The names that the outputs' dims had, or were given, are kept for sizes with no plainer one.
     """
+    declared = dict(goal.declared_outputs)
+    for name in goal.request.required:
+        declared[name] = tuple(None if t is None else str(t) for t in goal.request.outputs[name])
     sizes = {value.name: analysis.sizes(value) for value in analysis.tensors}
     inputs = {
         str(d.size): d.size for shape in analysis.reading.inputs.values() for d in shape or ()
@@ -78,6 +82,11 @@ def _annotate(
             plain = isinstance(dim, str) and dim.isidentifier() and not MADE_UP.fullmatch(dim)
             if plain and size.number is None and size not in names and dim not in names.values():
                 names[size] = str(dim)
+
+    for value, axis, size in analysis.output_demands():
+        found = (sizes[value.name] or ())[axis]
+        if found not in names and _agree(analysis, found, size):
+            names[found] = str(size)
 
     def spell(size: Size) -> int | str | None:
         if size.number is not None:
@@ -91,7 +100,19 @@ def _annotate(
         shape = sizes.get(value.name) if value.graph is model.graph else None
         if shape is not None and value.type is not None and (inner or value.is_graph_output()):
             set_dims(value, tuple(map(spell, shape)))
+    for value in model.graph.outputs if goal.suspects else ():
+        if value.name in goal.disputed:
+            set_dims(value, declared[value.name])
     return model
+
+
+def _agree(analysis: ShapeAnalysis, a: Size, b: Size) -> bool:
+    """Whether two formulas over one axis are equal at every size that the model takes."""
+    if a.symbols != b.symbols or len(a.symbols) != 1:
+        return False
+    grid = {a.symbols[0]: np.append(sizes_to_try(a.symbols[0]), LARGEST)}
+    own = [c for c in analysis.solver.conditions() if c.gap.symbols == a.symbols]
+    return bool(np.all((a.evaluate(grid) == b.evaluate(grid)) | ~np.asarray(holds(own, grid))))
 
 
 PASS = Pass("saved-shapes", plan, changes_nodes=False)

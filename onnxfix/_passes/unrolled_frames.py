@@ -23,6 +23,7 @@ from onnxfix._rewrite.expr import (
 )
 from onnxfix._rewrite.pattern import Builder, PatternRule
 from onnxfix._shapes.analysis import ShapeAnalysis
+from onnxfix._sizes.limits import LARGEST
 
 FEWEST = 3
 
@@ -37,14 +38,22 @@ class Cut:
     order: tuple[int, ...]
 
 
-class RollUpFrames(PatternRule[tuple[Cut, int, int]]):
-    """The decision is the cut, the hop, and the axis along which the frames are stacked."""
+@dataclass(frozen=True)
+class Framing:
+    """Frames that start at 0 and then every `hop`, stacked along a new axis."""
 
+    cut: Cut
+    hop: int
+    stacked: int
+    end: int  # of the last frame
+
+
+class RollUpFrames(PatternRule[Framing]):
     def pattern(self, op: Any, first_frame: Any) -> Any:
         return op.Concat(first_frame, **self.root)
 
-    def build(self, op: Builder, node: ir.Node, frames: tuple[Cut, int, int], /, **_: Any) -> Any:
-        cut, hop, stacked = frames
+    def build(self, op: Builder, node: ir.Node, frames: Framing, /, **_: Any) -> Any:
+        cut, hop, stacked = frames.cut, frames.hop, frames.stacked
         total = call("Gather", call("Shape", ref(cut.signal)), scalar(cut.axis))
         starts = call("Range", scalar(0), call("Sub", total, scalar(cut.length - 1)), scalar(hop))
         indices = op.Add(op.Unsqueeze(starts, axes=[1]), const(np.arange(cut.length), np.int64))
@@ -74,20 +83,31 @@ def plan(context: Context) -> Rewrite:
         shape = analysis.sizes(node.outputs[0])
         if shape is None or len(node.inputs) < FEWEST:
             continue
-        stacked = node.attributes["axis"].value % len(shape)
-        if _roll_up_repeats(analysis, rewrite, node, stacked):
+        if _roll_up_repeats(analysis, rewrite, node, node.attributes["axis"].value % len(shape)):
             continue
-        frames = [_frame(analysis, value, stacked) for value in node.inputs]
-        if None in frames or len({frame[0] for frame in frames if frame}) > 1:
+        if (found := framing(analysis, node)) is None:
             continue
-        cut, starts = next(f[0] for f in frames if f), [frame[1] for frame in frames if frame]
-        total, hop = (analysis.sizes(cut.signal) or ())[cut.axis].traced, starts[1]
-        if hop < 1 or starts != list(range(0, total - cut.length + 1, hop)):
-            continue
-        rewrite.use(RollUpFrames, node, (cut, hop, stacked))
-        before, after = f"{len(starts)} Slices", f"frames of {cut.length}, every {hop}"
-        rewrite.found("unrolled-frames", node, "framing was unrolled", before, after)
+        total = (analysis.sizes(found.cut.signal) or ())[found.cut.axis].traced
+        if found.end <= total < found.end + found.hop:
+            rewrite.use(RollUpFrames, node, found)
+            after = f"frames of {found.cut.length}, every {found.hop}"
+            before = f"{len(node.inputs)} Slices"
+            rewrite.found("unrolled-frames", node, "framing was unrolled", before, after)
     return rewrite
+
+
+def framing(analysis: ShapeAnalysis, concat: ir.Node) -> Framing | None:
+    shape = analysis.sizes(concat.outputs[0])
+    if not shape or len(concat.inputs) < FEWEST:
+        return None
+    stacked = concat.attributes.get_int("axis", 1) % len(shape)
+    frames = [frame for value in concat.inputs if (frame := _frame(analysis, value, stacked))]
+    if len(frames) < len(concat.inputs) or len({cut for cut, _ in frames}) > 1:
+        return None
+    cut, starts = frames[0][0], [start for _, start in frames]
+    if (hop := starts[1]) < 1 or starts != [k * hop for k in range(len(starts))]:
+        return None
+    return Framing(cut, hop, stacked, starts[-1] + cut.length)
 
 
 def _roll_up_repeats(analysis: ShapeAnalysis, rewrite: Rewrite, node: ir.Node, axis: int) -> bool:
@@ -126,7 +146,9 @@ def _frame(analysis: ShapeAnalysis, value: ir.Value | None, stacked: int) -> tup
     if len(starts) != 1 or len(axes) != 1 or signal is None or shape is None:
         return None
     axis, start, end = axes.pop(), starts[0].number, ends[0].number
-    if start is None or end is None or shape[axis].traced != end - start:
+    if start is None or end is None:
+        return None
+    if shape[axis].evaluate(dict.fromkeys(shape[axis].symbols, LARGEST)) != end - start:
         return None
     return Cut(signal, axis, end - start, order), start
 

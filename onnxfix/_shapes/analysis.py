@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -109,6 +109,7 @@ class Reading:
     # baked size is an unknown, and the analysis says what it should be.
     choices: Choices | None = None
     observed: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # in the runtime
+    overruled: Collection[str] = ()  # the nodes at which the runtime has proved a rule wrong
 
     @property
     def inputs(self) -> Mapping[str, Shape | None]:
@@ -161,6 +162,18 @@ class ShapeAnalysis:
 
     def note(self, node: ir.Node, fact: object) -> None:
         self.facts(type(fact))[node] = fact
+
+    def output_demands(self) -> Iterator[tuple[ir.Value, int, Size]]:
+        """Each axis of an output that the file or the user gives in terms of the inputs' axes."""
+        for value in self.model.graph.outputs:
+            wanted = self.reading.binding.outputs.get(value.name or "", ())
+            if len(wanted) == len(self.shape(value) or ()):
+                yield from ((value, a, size) for a, size in enumerate(wanted) if size is not None)
+
+    def is_fixed(self, number: int) -> bool:
+        """Whether data has a fixed axis of this size, which may be where such a number is from."""
+        data = (v for v, tensor in self.tensors.items() if tensor.origin is Origin.DATA)
+        return any(number in (self.sizes(value) or ()) for value in data)
 
     def is_lone_block(self, node: ir.Node, symbol: Symbol) -> bool:
         """Whether a Reshape puts a 1 before an axis, as cutting it into a single block would."""

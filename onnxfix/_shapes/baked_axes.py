@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
 from onnxfix._shapes import traced
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.facts import SqueezedAxes
-from onnxfix._sizes.algebra import Kind, Size, Symbol, product
-from onnxfix._sizes.limits import pinned
+from onnxfix._sizes.algebra import Kind, Pair, Size, Symbol, product
+from onnxfix._sizes.limits import LARGEST, pinned
 from onnxfix._sizes.solver import Condition
 
 MAX_ALTERNATIVES = 2
 
 
-def pins_of(analysis: ShapeAnalysis) -> dict[Condition, list[Symbol]]:
-    """The conditions that hold axes to one size, each with those axes."""
+def pins_of(
+    analysis: ShapeAnalysis, signs: Sequence[Condition] = ()
+) -> dict[Condition, list[Symbol]]:
+    """The conditions that hold axes to one size, each with those axes.
+
+    `signs` are further ones, which the model runs without.
+    """
     binding = analysis.reading.binding
-    conditions = [*analysis.solver.conditions(), *_flattenings(analysis, binding.batch)]
+    conditions = [*analysis.solver.conditions(), *_flattenings(analysis, binding.batch), *signs]
     by_gap = {(c.gap, c.equal): c for c in reversed(conditions)}
     pins = {c: symbols for c in by_gap.values() if (symbols := pinned(c))}
     if not any(binding.batch in symbols for symbols in pins.values()):
@@ -23,9 +32,11 @@ def pins_of(analysis: ShapeAnalysis) -> dict[Condition, list[Symbol]]:
     return pins
 
 
-def traced_sizes(analysis: ShapeAnalysis) -> list[dict[Symbol, int]]:
+def traced_sizes(
+    analysis: ShapeAnalysis, signs: Sequence[Condition] = ()
+) -> list[dict[Symbol, int]]:
     """The likeliest traced sizes of the axes that baked numbers or stale annotations speak of."""
-    pins, binding = pins_of(analysis), analysis.reading.binding
+    pins, binding = pins_of(analysis, signs), analysis.reading.binding
     unknowns = list({s: None for symbols in pins.values() for s in symbols if not s.recorded})
     equations = [c for c, symbols in pins.items() if set(symbols) & set(unknowns)]
     # An annotation alone shows what an axis was traced at, but not that the batch is broken.
@@ -33,6 +44,7 @@ def traced_sizes(analysis: ShapeAnalysis) -> list[dict[Symbol, int]]:
         symbol = size.symbols[0]
         if (
             len(size.symbols) == 1
+            and size.evaluate({symbol: LARGEST}) != number  # as `min(8, seq)` is, at any length
             and not symbol.recorded
             and symbol not in (*unknowns, binding.batch)
         ):
@@ -85,8 +97,21 @@ def _flattenings(analysis: ShapeAnalysis, batch: Symbol | None) -> list[Conditio
         if before and before[0] == Size.of(batch) and operand.stored[:1] == [-1]:
             row, width = product(before[1:]), product(operand.resolved[1:])
             if row.has(Kind.FREE) and width.number and row.divide(width) is None:
-                found.append(Condition(row, width, True, node))
+                found.append(
+                    _one_row_each(analysis, batch, node) or Condition(row, width, True, node)
+                )
     return found[:1]
+
+
+def _one_row_each(analysis: ShapeAnalysis, batch: Symbol, node: ir.Node) -> Condition | None:
+    """`h*w == 64`, where an output that is declared as `batch` has `batch*h*w//64`."""
+    for value, axis, size in analysis.output_demands():
+        found = (analysis.sizes(value) or ())[axis]
+        for atom in found.atoms if size == Size.of(batch) else ():
+            if isinstance(atom, Pair) and atom.is_floor and found == Size.of(atom):
+                row = atom.left.divide(size)
+                return None if row is None else Condition(row, atom.right, True, node)
+    return None
 
 
 def distinct(

@@ -21,6 +21,11 @@ class Unruled:
 
 
 @dataclass(frozen=True)
+class Unenforced:
+    """The runtime runs the node where the equations of its rule fail, and it answers wrongly."""
+
+
+@dataclass(frozen=True)
 class TakenBranch:
     """The branch that an If takes at every size."""
 

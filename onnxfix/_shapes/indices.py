@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
-from onnxfix._shapes.analysis import ShapeAnalysis
+from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._shapes.roles import behind
 from onnxfix._sizes.algebra import Kind, Size, product
 from onnxfix._sizes.dims import Dim
 
 IndexUses = dict[tuple[ir.Node, int], list[Dim]]
+LONGEST_PICK = 1 << 16
 
 
 def index_uses(analysis: ShapeAnalysis) -> IndexUses:
@@ -39,3 +41,24 @@ def caches(analysis: ShapeAnalysis) -> list[tuple[Size, Size]]:
                 new = dim.parts[1].size
                 found |= {} if past.symbol in new.atoms else {(past, new): None}
     return list(found)
+
+
+def fixed_picks(analysis: ShapeAnalysis, size: Size) -> dict[ir.Node, np.ndarray]:
+    """The nodes that read or write constant positions from the start of an axis, with those."""
+    found = {}
+    for indexing in analysis.indexings:
+        tensor = analysis.operand(indexing.node, indexing.index)
+        if analysis.solver.size(indexing.dim.size) != size or tensor.origin is not Origin.CONSTANT:
+            continue
+        if (table := tensor.value) is not None:
+            part = table if indexing.component is None else table[..., indexing.component]
+            found[indexing.node] = np.unique(part)
+    for across in analysis.across:
+        node = across.node
+        is_slice = node.op_type == "Slice" and (node, 2) in analysis.operands
+        if is_slice and analysis.solver.size(across.dim.size) == size:
+            bounds = [s.number for i in (1, 2) for s in analysis.operands[node, i].stored]
+            if len(bounds) == 2 and bounds[0] is not None and 0 < (bounds[1] or 0) <= LONGEST_PICK:
+                found[node] = np.arange(max(bounds[0], -1), bounds[1])
+    picks = {node: found[node] for node in analysis.nodes if node in found}
+    return {node: at for node, at in picks.items() if len(at) and at[0] >= 0}

@@ -41,6 +41,9 @@ class Request:
     inputs: Mapping[str, tuple[Term, ...] | None]
     axes: Mapping[str, FreeAxis] = field(default_factory=dict)
     batch: str | None = None
+    # What the outputs are said to be. None, or a name that is no axis, stands for any size.
+    outputs: Mapping[str, tuple[Term | None, ...]] = field(default_factory=dict)
+    required: frozenset[str] = frozenset()  # the outputs for which the user said so, not the file
 
     def with_axes(self, **changes: Mapping[str, object]) -> Request:
         """`with_axes(traced={"seq": 16})` sets that field of those axes."""
@@ -65,7 +68,9 @@ class Request:
             for name, axis in self.axes.items()
             if name not in sizes
         }
-        return Request(inputs, axes, None if self.batch in sizes else self.batch)
+        outputs = {n: tuple(t and fix(t) for t in terms) for n, terms in self.outputs.items()}
+        batch = None if self.batch in sizes else self.batch
+        return Request(inputs, axes, batch, outputs, self.required)
 
     def as_declared(self) -> Request:
         """The request with only the axes that the file itself calls dynamic."""
@@ -126,7 +131,15 @@ class Request:
             name: None if terms is None else tuple(Dim(size_of(term)) for term in terms)
             for name, terms in self.inputs.items()
         }
-        return Binding(symbols, inputs, symbols.get(self.batch or ""))
+        pinned = {axis.pin: Multiple(name) for name, axis in self.axes.items() if axis.pin}
+
+        def demand(term: Term | None) -> Size | None:
+            term = pinned.get(term, term) if isinstance(term, int) else term
+            known = isinstance(term, int) or (term is not None and term.name in self.axes)
+            return size_of(term) if known and term is not None else None
+
+        outputs = {name: tuple(map(demand, terms)) for name, terms in self.outputs.items()}
+        return Binding(symbols, inputs, symbols.get(self.batch or ""), outputs)
 
 
 @dataclass(frozen=True)
@@ -136,9 +149,15 @@ class Binding:
     symbols: Mapping[str, Symbol]
     inputs: Mapping[str, tuple[Dim, ...] | None]
     batch: Symbol | None
+    outputs: Mapping[str, tuple[Size | None, ...]]
 
     def at(self, sizes: Mapping[str, int]) -> dict[Symbol, int]:
         return {symbol: sizes.get(name, symbol.traced) for name, symbol in self.symbols.items()}
+
+    def rebound(self, size: Size) -> Size:
+        """A size from another binding of the same axes, in the symbols of this one."""
+        own = self.symbols
+        return size.substitute(lambda s: Size.of(own[s.name]) if s.name in own else None)
 
     def shapes(self, sizes: Mapping[str, int]) -> dict[str, tuple[int, ...] | None]:
         values = self.at(sizes)

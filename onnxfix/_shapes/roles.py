@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix._families import BROADCASTING, CARRIERS, MIXERS
-from onnxfix._graphs import bodies, real_inputs
+from onnxfix._graphs import downstream, real_inputs
 from onnxfix._shapes.analysis import Across, How, Origin, ShapeAnalysis
 from onnxfix._shapes.facts import Lengths
 from onnxfix._sizes.algebra import Size, Symbol
@@ -115,13 +115,8 @@ def is_mask(value: ir.Value) -> bool:
 
 def outputs_of_data(model: ir.Model, inputs: Collection[str] | None = None) -> list[ir.Value]:
     """The outputs that the values of these inputs, or of any, reach, and not only their shapes."""
-    reached = {value for value in real_inputs(model) if inputs is None or value.name in inputs}
-    for node in model.graph:
-        inside = [node, *(n for body in bodies(node).values() for n in body.all_nodes())]
-        if any(
-            reached.intersection(n.inputs) for n in inside if n.op_type not in ("Shape", "Size")
-        ):
-            reached.update(node.outputs)
+    sources = (value for value in real_inputs(model) if inputs is None or value.name in inputs)
+    reached = downstream(model, sources)
     return [value for value in model.graph.outputs if value in reached]
 
 

@@ -104,7 +104,13 @@ def _extend(table: Table, symbol: Symbol, gap: Size) -> Table:
 
 
 def _hinted(analysis: ShapeAnalysis, table: Table) -> np.ndarray:
-    usable = [(s, n) for s, n in hints(analysis) if set(s.symbols) <= set(table)]
+    # An output that is declared as `height` and computed as 8 speaks for a height of 8.
+    named = [
+        (size, number)
+        for value, axis, size in analysis.output_demands()
+        if size.symbols and (number := (analysis.sizes(value) or ())[axis].number)
+    ]
+    usable = [(s, n) for s, n in (*hints(analysis), *named) if set(s.symbols) <= set(table)]
     return sum((s.evaluate(table) == n for s, n in usable), np.zeros(_rows(table), np.int64))
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnxfix._graphs import key
 from onnxfix._shapes import ops, values
 from onnxfix._shapes.analysis import Reading, ShapeAnalysis, Tensor
 from onnxfix._shapes.facts import Unruled
@@ -55,6 +56,7 @@ class _Walk:
                 for seen in (dim, *map(Dim.of, dim.size.symbols)):
                     analysis.see(seen)
         self._graph(analysis.model.graph)
+        self._meet_outputs()
         self._apply_defaults()
         for symbol, (node, _, _) in self.unknowns.places.items():
             keep_as_number(analysis, symbol, node)
@@ -70,6 +72,14 @@ class _Walk:
         nodes = {node for node, dim in early if is_derived(dim) and not dim.static}
         settled = {place: resolve(Dim.of(s)) for s, place in places.items() if place[0] in nodes}
         return {place: dim for place, dim in settled.items() if is_derived(dim)}
+
+    def _meet_outputs(self) -> None:
+        """What an output is said to be settles the maybe-baked sizes that it is made of."""
+        for value, axis, size in self.analysis.output_demands():
+            dim = (self.analysis.shape(value) or ())[axis]
+            if dim.size.has(Kind.MAYBE_BAKED) and dim.traced == size.traced:
+                node = value.producer() or self.analysis.nodes[-1]
+                self.analysis.solver.unify(dim, Dim(size), node)
 
     def _apply_defaults(self) -> None:
         postponed = {}
@@ -105,7 +115,7 @@ class _Walk:
     def _node(self, node: ir.Node) -> Site:
         site, rule = self._site(node), operator_of(node).shape
         try:
-            if rule is None:
+            if rule is None or key(node) in self.analysis.reading.overruled:
                 raise UnderivableError
             if not any(recognise(site) for recognise in self.recognisers):
                 rule(site)

@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix._findings import RefusalError
-from onnxfix._graphs import bodies, key, last_node
-from onnxfix._rewrite.saved_shapes import stripped
+from onnxfix._graphs import bodies, dims_of, key, last_node
+from onnxfix._rewrite.saved_shapes import set_dims, strip, stripped
 from onnxfix._shapes.request import Request
 from onnxfix._verify import ties
 from onnxfix._verify.diverge import first_divergence
@@ -111,6 +111,25 @@ class BaselineRun:
         data = job.runner.document.stage(model) if staged is None else staged.data
         complaint = job.runner.runtime.check(data)
         return complaint and f"the checker objects: {complaint}"
+
+    def last_complaint(self, job: Job, model: ir.Model) -> str | None:
+        """What the checker has against `model` once the sizes that it disputes are withdrawn.
+
+        Its inference and the runtime do not always agree: they resize 10 by 0.7 to 6 and to 7.
+        """
+        if self.new_complaint(job, model) is None:
+            return None
+        saved = {value: dims_of(value) or () for value in model.graph.outputs}
+        strip(model)
+        if complaint := self.new_complaint(job, model):
+            return complaint
+        for value, dims in saved.items():
+            for axis, dim in enumerate(dims):
+                before = dims_of(value) or ()
+                set_dims(value, (*before[:axis], dim, *before[axis + 1 :]))
+                if isinstance(dim, int) and self.new_complaint(job, model):
+                    set_dims(value, before)
+        return None
 
 
 def check_early_pass(

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnxfix._findings import RefusalError, refused
+from onnxfix._findings import RefusalError, refused, suspects
 from onnxfix._graphs import last_node
 from onnxfix._passes.same_padding import doubtful_sizes
 from onnxfix._results import Axis, Finding, Limits
@@ -41,7 +41,7 @@ def check(job: Job, candidate: Candidate) -> tuple[tuple[Axis, ...], list[Findin
         return tuple(axes), []
     exam = Exam(job, candidate, candidate.baseline, limits)
     comparisons = _examine(exam)
-    if complaint := candidate.baseline.new_complaint(job, candidate.model):
+    if complaint := candidate.baseline.last_complaint(job, candidate.model):
         raise exam.refusal(None, {}, complaint)
     axes = [_graded(exam, axis, comparisons) for axis in axes]
     if job.options.require and (weak := [a for a in axes if a.evidence != "verified"]):
@@ -102,6 +102,7 @@ def _graded(exam: Exam, axis: Axis, comparisons: list[Comparison]) -> Axis:
             and exam.request.axes[other].traced == free.traced
         ],
         no_answer=exam.no_answer.get(name),
+        suspect=next((f.node for f in suspects(exam.candidate.findings) if name in f.axes), None),
     )
     least, most = exam.job.options.ranges.get(name, (0, None))
     tried = sorted(size for size in exam.tried[name] if least <= size <= (most or size))

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix._findings import Choices
-from onnxfix._graphs import real_inputs
+from onnxfix._graphs import key, real_inputs
 from onnxfix._options import Options
 from onnxfix._shapes.analysis import Reading, ShapeAnalysis
 from onnxfix._shapes.facts import Unruled
@@ -37,6 +37,7 @@ class Job:
     on_progress: Callable[[str], None]
     sampler: Sampler | None = None
     _observed: dict[tuple[Any, ...], dict[str, tuple[int, ...]]] = field(default_factory=dict)
+    _overruled: set[str] = field(default_factory=set)
     _last: tuple[ir.Model, Request, ShapeAnalysis] | None = None
 
     def progress(self, step: str) -> None:
@@ -76,7 +77,7 @@ class Job:
             return self._last[2]
         binding = request.bind()
         observed = self._observed.setdefault((model, *binding.shapes({}).values()), {})
-        reading = Reading(binding, choices, observed)
+        reading = Reading(binding, choices, observed, frozenset(self._overruled))
         analysis = analyse(model, reading, recognisers)
         if self.sampler is None:
             budget = self.options.budget.check_memory
@@ -92,6 +93,11 @@ class Job:
         if literal:
             self._last = model, request, analysis
         return analysis
+
+    def overrule(self, node: ir.Node) -> None:
+        """From now on, take the shapes of this node from the runtime, and not from its rule."""
+        self._overruled.add(key(node))
+        self._last = None
 
     def _observe(
         self, model: ir.Model, binding: Binding, names: list[str], into: dict[str, tuple[int, ...]]

@@ -9,8 +9,9 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix._findings import REPORT_IT
+from onnxfix._findings import REPORT_IT, RefusalError
 from onnxfix._graphs import dims_of
+from onnxfix._passes import output_shape
 from onnxfix._results import Finding, listed
 from onnxfix._rewrite import saved_shapes
 from onnxfix._rewrite.edits import Guard
@@ -120,7 +121,15 @@ def _accept(exam: Exam, run: Run) -> Run:
     """Hold the shapes against the prediction, and count the sizes as tried."""
     values, model = exam.binding.at(run.sizes), exam.candidate.model
     outputs = zip(exam.analysis.model.graph.outputs, model.graph.outputs, run.outputs, strict=True)
+    required = list(output_shape.binding_outputs(exam.analysis.model, exam.request))
     for value, annotated, result in outputs:
+        demands = exam.binding.outputs[value.name or ""] if value in required else ()
+        if demands and any(
+            size is not None and size.evaluate(values) != got
+            for size, got in zip(demands, np.shape(result), strict=False)
+        ):
+            found = f"{listed(np.shape(result))} at {where(run.sizes)}"
+            raise RefusalError([output_shape.refusal(value, exam.request, found)])
         shape = exam.analysis.sizes(value)
         if shape is None or not isinstance(result, np.ndarray):
             continue

@@ -7,7 +7,7 @@ consumers, and one forward picks. Every pick is correct; only speed depends on t
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -84,7 +84,7 @@ class Placement:
         for value in self.analysis.model.graph.outputs:
             if value in self.batched:
                 row = self.row(value)
-                self.wanted[value] = outputs.get(value) or self._for_output(value)
+                self.wanted[value] = outputs.get(value) or self._for_output(value, reachable[value])
                 for layout in reachable[value]:
                     regret[value, layout] += layouts.cost(row, layout, self.wanted[value])
         totals = {}
@@ -123,9 +123,12 @@ class Placement:
             for index, value in self._batched_inputs(node).items()
         )
 
-    def _for_output(self, value: ir.Value) -> Layout:
+    def _for_output(self, value: ir.Value, arrives: Collection[Layout]) -> Layout:
         row, axis = self.row(value), self._evident.get(value)
-        return Layout(axis) if axis is not None and row[axis] == 1 else layouts.home(row)
+        if axis is not None and row[axis] == 1:
+            return Layout(axis)
+        siblings = (self.row(v) for v in self.analysis.model.graph.outputs if v in self.batched)
+        return layouts.for_output(row, siblings, arrives)
 
     def _options(
         self, node: ir.Node, reachable: Mapping[ir.Value, Mapping[Layout, None]]

@@ -12,6 +12,7 @@ from onnxfix._rewrite.expr import (
     sizes,
 )
 from onnxfix._shapes.analysis import How, Lane, Origin
+from onnxfix._shapes.facts import Unenforced
 from onnxfix._shapes.lift import Lift, Row
 from onnxfix._shapes.ops.slicing import NEAR
 from onnxfix._shapes.registry import lifts, rule
@@ -32,7 +33,10 @@ def _indexed(op: Site, dim: Dim, component: int | None = None) -> None:
     if op.repairing and indices.among is not None and indices.among.traced == dim.traced:
         op.equal(dim, indices.among)
     if indices.counts is not None and (not op.repairing or indices.counts.traced == dim.traced):
-        if not dim.static and not indices.counts.size.has(Kind.DATA):
+        if indices.counts.size.has(Kind.FREE) and not op.repairing:
+            op.at_least(dim.size, indices.counts.size)
+        elif not dim.static and not indices.counts.size.has(Kind.DATA):
+            op.note(Unenforced())
             op.equal(dim, indices.counts)
     elif indices.peak is not None:
         op.at_least(dim.size, indices.peak + 1)
@@ -120,8 +124,11 @@ def gather_quantized(op: Site) -> None:
 def _paired(op: Site, operands: list[int], axis: int) -> list[Lane | Dim]:
     """The axes of the indices. Off `axis` they may be shorter than the data's, but rarely are."""
     axes: list[Lane | Dim] = []
+    if not (given := op.tensor(0).origin is Origin.DATA):
+        op.note(Unenforced())  # a constant that was repeated for 8 rows also serves fewer
     for a, (data, index) in enumerate(zip(op.shape(0), op.shape(1), strict=True)):
-        shorter = data.traced != index.traced and (op.repairing or index.static)
+        either_fixed = index.static or (given and data.static and data.size != 1)
+        shorter = data.traced != index.traced and (op.repairing or either_fixed)
         if a != axis and not shorter:
             axes.append(op.lane(*((operand, a) for operand in operands)))
             continue

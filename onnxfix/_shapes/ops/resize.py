@@ -6,6 +6,7 @@ import functools
 from fractions import Fraction
 
 from onnxfix._shapes.analysis import How, Lane, Origin, Shape
+from onnxfix._shapes.facts import Unenforced
 from onnxfix._shapes.ops.creation import repeated
 from onnxfix._shapes.ops.slicing import SMALL
 from onnxfix._shapes.registry import rule
@@ -62,6 +63,7 @@ def _by_sizes(op: Site, chosen: list[int], axes: list[Lane | Dim]) -> None:
             axes[axis] = lane = op.lane((0, axis))
             lane.entry, required[k] = (3, k), dim.size
             if not op.repairing:
+                op.note(Unenforced())
                 op.equal(dim, size)
         elif size.number is None:
             axes[axis] = Dim(size)

@@ -108,6 +108,10 @@ def _point(op: Site, dim: Dim, stored: Size, topic: str, step: int = 0) -> tuple
     known = all(symbol.recorded and symbol.kind is not Kind.DATA for symbol in dim.size.symbols)
     if number is None or steady or not op.repairing or not known or abs(number) > whole:
         return _literal(dim, stored, step > 0), stored
+    if number == whole and step and _may_be_as_an_output(op, dim):
+        end = op.maybe_baked(number)
+        op.later(Turn.CUTS, lambda: _unless_settled(op, end, dim))
+        return end.size, end.size
     if number == whole or (number == -whole and whole > NEAR):
         if dim.size.has(Kind.FREE) and not dim.parts:
             message = f"the slice spans all {whole} of {dim.size}"
@@ -120,6 +124,20 @@ def _point(op: Site, dim: Dim, stored: Size, topic: str, step: int = 0) -> tuple
         return dim.size - back, -Size.of(back)
     position = cut_point(op, dim, number, topic)
     return position, position
+
+
+def _may_be_as_an_output(op: Site, dim: Dim) -> bool:
+    """Whether an output is said to have a size that `dim` equals at the traced size only."""
+    demands = (s for shape in op.analysis.reading.binding.outputs.values() for s in shape if s)
+    return any(
+        size.traced == dim.traced and size != dim.size and set(size.symbols) & set(dim.size.symbols)
+        for size in demands
+    )
+
+
+def _unless_settled(op: Site, end: Dim, dim: Dim) -> None:
+    if op.solver.size(end.size).has(Kind.MAYBE_BAKED):
+        op.equal(end, dim)
 
 
 def takes_whole(op: Site, message: str, likely: bool, topic: str = "") -> bool:
@@ -282,6 +300,8 @@ def split(op: Site) -> None:
     lengths = _split_lengths(op, dim, count)
     if count > 1:
         op.across([dim], How.CUT)
+    elif isinstance(lane := axes[axis], Lane) and (op.node, 1) in op.analysis.operands:
+        lane.entry = (1, 0)
     for index, length in enumerate(lengths):
         if count > 1:
             axes[axis] = length

@@ -1,0 +1,152 @@
+"""Signs that the graph was written for the traced rows, and mixes or drops those of a batch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfix._families import VIEWS
+from onnxfix._graphs import downstream, label
+from onnxfix._passes.signs.sign import Sign
+from onnxfix._shapes import roles
+from onnxfix._shapes.analysis import Origin, ShapeAnalysis
+from onnxfix._shapes.indices import fixed_picks
+from onnxfix._sizes.algebra import Kind, Size, Symbol
+
+
+def find(analysis: ShapeAnalysis, batch: Symbol, named: bool) -> Iterator[Sign]:
+    """`named` says that the axis is called the batch, and not only taken for it by its place."""
+    yield from _views(analysis, batch)
+    yield from _lost_offsets(analysis, batch)
+    yield from _numbered_rows(analysis, batch, named)
+
+
+def _views(analysis: ShapeAnalysis, batch: Symbol) -> Iterator[Sign]:
+    """A Reshape that has a number where the rows are, so that a -1 further on takes the batch."""
+    blocks = _blocks_before_rows(analysis, batch)
+    for (node, _), operand in analysis.operands.items():
+        if node.op_type != "Reshape" or node.inputs[0] not in blocks or -1 not in operand.stored:
+            continue
+        before, target = blocks[node.inputs[0]], [size.traced for size in operand.resolved]
+        taker = operand.stored.index(Size.of(-1))
+        places = (axis for axis in range(taker) if math.prod(target[:axis]) == before)
+        numbers = [n for axis in places if (n := operand.stored[axis].number)]
+        if _axis_with(analysis, node.outputs[0], batch) != taker or not numbers:
+            continue
+        size, count = Size.of(batch), numbers[0]
+        if before % (math.prod(target[:taker]) or 1):
+            message = f"Reshape has a {count} where the rows are, and deals them along another axis"
+            yield Sign(node, size, count, message, sure=count == 1)
+        elif count == 1 and (meeting := _meeting_after(analysis, batch, node)) is not None:
+            message = f"Reshape joins all rows into one, and {label(meeting)} works across them"
+            yield Sign(node, size, 1, message, sure=False)
+
+
+def _axis_with(analysis: ShapeAnalysis, value: ir.Value | None, batch: Symbol) -> int | None:
+    """The one axis that grows with the batch, in a shape that is known."""
+    sizes = analysis.sizes(value) or ()
+    axes = [axis for axis, size in enumerate(sizes) if batch in size.atoms]
+    return axes[0] if len(axes) == 1 and not any(s.has(Kind.DATA) for s in sizes) else None
+
+
+def _blocks_before_rows(analysis: ShapeAnalysis, batch: Symbol) -> dict[ir.Value | None, int]:
+    """For each tensor, the product of the sizes outside the batch: 12 for `[12, batch*4, 8]`."""
+
+    def outside(value: ir.Value | None, axis: int) -> int:
+        return math.prod(size.traced for size in (analysis.sizes(value) or ())[:axis])
+
+    blocks: dict[ir.Value | None, int] = {}
+    for value in analysis.tensors:
+        node, axis = value.producer(), _axis_with(analysis, value, batch)
+        if axis is None:
+            continue
+        if node is not None and node.op_type in VIEWS and node.inputs[0] in blocks:
+            blocks[value] = blocks[node.inputs[0]]
+        elif (analysis.sizes(value) or ())[axis] == Size.of(batch):
+            blocks[value] = outside(value, axis)
+        elif node is not None:
+            lanes = (x for x in analysis.lanes[node] if x.outputs.get(value.index() or 0) == axis)
+            for index, source in (pair for lane in lanes for pair in lane.inputs.items()):
+                if (known := blocks.get(node.inputs[index])) is not None:
+                    within = known // max(outside(node.inputs[index], source), 1)
+                    blocks[value] = outside(value, axis) * within
+    return {value: count for value, count in blocks.items() if count}
+
+
+def _meeting_after(analysis: ShapeAnalysis, batch: Symbol, view: ir.Node) -> ir.Node | None:
+    """The first node after `view` that mixes the rows, or cuts the axis that they are merged in."""
+    reached = downstream(analysis.model, view.outputs)
+    nodes = [*(a.node for a in roles.mixing(analysis, batch)), roles.picker(analysis, batch)]
+    return next((node for node in nodes if node and reached.intersection(node.inputs)), None)
+
+
+def _lost_offsets(analysis: ShapeAnalysis, batch: Symbol) -> Iterator[Sign]:
+    """`flat[arange(batch) * seq + index]`, where the offsets were folded to 0."""
+    for indexing in analysis.indexings:
+        node, index = indexing.node, indexing.index
+        row = analysis.solver.size(indexing.dim.size).divide(Size.of(batch))
+        if row is None or row == 1 or analysis.operand(node, index).origin is not Origin.DATA:
+            continue
+        uses = {use: analysis.operand(*use) for use in roles.behind(node, index)}
+        by_row = {
+            tensor.origin
+            for (owner, i), tensor in uses.items()
+            if any(batch in size.atoms for size in analysis.sizes(owner.inputs[i]) or ())
+        }
+        zero = any(
+            owner.op_type == "Add" and tensor.value is not None and not tensor.value.any()
+            for (owner, _), tensor in uses.items()
+        )
+        among = analysis.operand(node, index).among
+        within_row = among is not None and analysis.solver.size(among.size) == row
+        if by_row == {Origin.DATA} and (zero or within_row):
+            message = f"{node.op_type} indexes all rows as one, with no offset for each row"
+            yield Sign(node, Size.of(batch), 1, message, sure=True)
+
+
+def _numbered_rows(analysis: ShapeAnalysis, batch: Symbol, named: bool) -> Iterator[Sign]:
+    """A Python loop over the rows leaves a Gather for each, and often a ScatterND."""
+    model, size = analysis.model, Size.of(batch)
+    if not (picks := fixed_picks(analysis, size)):
+        return
+    mixed = downstream(model, [v for a in roles.mixing(analysis, batch) for v in a.node.outputs])
+    picks = {node: at for node, at in picks.items() if node.inputs[0] not in mixed}
+    rows = np.unique(np.concatenate([*picks.values()])) if picks else np.zeros(0)
+    if not picks or len(rows) != rows[-1] + 1:
+        return
+    first, count = next(iter(picks)), len(rows)
+    which = "row 0 is" if count == 1 else f"rows 0 to {count - 1} are"
+    sources = [v for v in model.graph.inputs if _axis_with(analysis, v, batch) is not None]
+    of_rows = downstream(model, sources)
+    only_picked = of_rows - downstream(model, sources, but=picks)
+    if fill := next((node for node in picks if node.op_type.startswith("Scatter")), None):
+        # To overwrite one row of the data may be meant. To leave the rest of a new tensor is not.
+        sure = fill.inputs[0] not in of_rows or count > 1
+        yield Sign(fill, size, count, f"{which} filled by number, and no other", named and sure)
+    elif only_picked.intersection(model.graph.outputs):
+        yield Sign(first, size, count, f"{which} picked by number, and no other is read", named)
+    elif named and _holds_features(analysis, first.inputs[0]):
+        yield Sign(first, size, count, f"{which} picked by number, to serve all rows", False)
+
+
+def _holds_features(analysis: ShapeAnalysis, value: ir.Value | None) -> bool:
+    """Positions, masks and lengths are often read from row 0 on purpose, as all rows share them."""
+    signals = [
+        given
+        for given in analysis.model.graph.inputs
+        if given.dtype is not None and given.dtype.is_floating_point() and not roles.is_mask(given)
+    ]
+    tables = [node.outputs[0] for node in analysis.nodes if _is_embedding(analysis, node)]
+    return value in downstream(analysis.model, [*signals, *tables])
+
+
+def _is_embedding(analysis: ShapeAnalysis, node: ir.Node) -> bool:
+    table = analysis.operand(node, 0).stored if node.op_type == "Gather" else None
+    return (
+        table is not None
+        and table.dtype.is_floating_point()
+        and analysis.operand(node, 1).origin is Origin.DATA
+    )
