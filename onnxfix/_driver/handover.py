@@ -58,7 +58,12 @@ def finish(original: ir.Model, start: PassLoop, delivery: Delivery) -> tuple[ir.
         "unchanged", tuple(findings), delivery.axes, inputs, outputs, (), tuple(loop.runs)
     )
     freed = any(not axis.declared or axis.pin for axis in loop.goal.request.axes.values())
-    if report.faults or freed or edited:
+    narrowed = any(
+        isinstance(new, int) and not isinstance(old, int)
+        for value in real_inputs(original)
+        for old, new in zip(dims_of(value) or (), inputs[value.name or ""] or (), strict=False)
+    )
+    if report.faults or freed or narrowed or edited:
         report = dataclasses.replace(report, outcome="repaired")
     if report.outcome == "repaired" or METADATA_KEY not in model.metadata_props:
         record(model, delivery.axes)

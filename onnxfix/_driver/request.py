@@ -21,6 +21,8 @@ def read_request(model: ir.Model, options: Options) -> Request:
     values = {value.name or "": value for value in real_inputs(model)}
     results = {v.name or "": v for v in model.graph.outputs if v.name not in values}
     for name in options.shapes:
+        if name in model.graph.initializers and name not in results:
+            raise InputError(f"{name!r} has a stored value, so its shape cannot be changed")
         if name not in values and name not in results:
             raise InputError(unknown("input or output", name, [*values, *results]))
     axes: dict[str, FreeAxis] = {}

@@ -21,7 +21,7 @@ from onnxfix._files import Document
 from onnxfix._findings import RefusalError, suspects, unwritten
 from onnxfix._graphs import dims_of
 from onnxfix._options import Options, unknown
-from onnxfix._passes import caller_rules, hidden_trace
+from onnxfix._passes import caller_rules, dropped_default, hidden_trace
 from onnxfix._passes.base import Goal
 from onnxfix._report import RepairError, Report
 from onnxfix._results import Finding, Outcome
@@ -97,7 +97,8 @@ def open_loop(
         runner = Runner(document, runtime, Tolerance.for_model(model, options.rtol, options.atol))
         newest = runtime.versions()[0] if model.ir_version > SURELY_LOADED else SURELY_LOADED
         declared = {value.name or "": dims_of(value) for value in model.graph.outputs}
-        goal = Goal(with_example_ranks(request, examples), options, declared, newest)
+        defaults = dropped_default.readers(model)
+        goal = Goal(with_example_ranks(request, examples), options, declared, newest, defaults)
         job = Job(options, runner, examples, progress)
         model.opset_imports.setdefault("", 13)
         yield PassLoop(job, goal, model, labels=name_everything(model))

@@ -19,7 +19,7 @@ from onnxfix._results import Finding
 from onnxfix._shapes import baked_axes, related_axes, traced
 from onnxfix._shapes.request import Request
 from onnxfix._sizes.algebra import Size
-from onnxfix._sizes.limits import holds
+from onnxfix._sizes.limits import holds, pinned, tie
 from onnxfix._verify import appeal
 from onnxfix._verify.baseline import ORIGINAL
 from onnxfix._verify.job import Job
@@ -98,7 +98,8 @@ def _with_stand_ins(request: Request, stand_ins: Sequence[int]) -> Request:
 def _survey(loop: PassLoop, request: Request) -> Survey:
     job, model = loop.job, loop.model
     job.progress("reading the graph")
-    found = _recover(job, model, request := _tie(job, model, request))
+    request = _tie(job, model, _without_forced_pins(job, model, request))
+    found = _recover(job, model, request)
     if fixed_size.mismatches(job.analyse(model, found.request.as_declared())):
         appeal.hear(job, model, found.request.as_declared())
     found = _with_signs(loop, request, found)
@@ -121,6 +122,18 @@ def _with_signs(loop: PassLoop, request: Request, found: Survey) -> Survey:
     found = _recover(job, loop.model, request, taken) if taken else found
     disputed = frozenset(sign.output for sign in (*taken, *doubted) if sign.output)
     return replace(found, findings=tuple(choices.findings.values()), disputed=disputed)
+
+
+def _without_forced_pins(job: Job, model: ir.Model, request: Request) -> Request:
+    """A declared axis that is pinned to the size which the graph needs anyway is just a number."""
+    pins = {name: axis.pin for name, axis in request.axes.items() if axis.declared and axis.pin}
+    if not pins:
+        return request
+    analysis = job.analyse(model, request.as_declared())
+    at = {s: pins[name] for name, s in analysis.reading.binding.symbols.items() if name in pins}
+    own = [c for c in analysis.solver.conditions() if c.equal and set(c.gap.symbols) <= set(at)]
+    forced = {s for c in own if pinned(c) or tie(c) for s in c.gap.symbols}
+    return request.fixing({s.name: at[s] for s in forced}) if holds(own, at) else request
 
 
 def _tie(job: Job, model: ir.Model, request: Request) -> Request:

@@ -113,7 +113,8 @@ def _anchor(
     size, whole, batch = dim.size, dim.traced, analysis.reading.batch
     if batch is not None and size.atoms & batch.atoms:
         message = f"rows {listed(positions[:8])} of {size} are picked by number"
-        choices.refuse("rows-by-number", node, message, "keep the batch at its traced size")
+        advice = "keep the batch at its traced size, or run each row alone with --loop-batch"
+        choices.refuse("rows-by-number", node, message, advice)
         return
     forward = positions[positions >= 0]
     head = dim.parts[0].traced if dim.parts and dim.parts[0].static else 0
@@ -152,11 +153,12 @@ def _after_cache(
     table = analysis.operand(indexing.node, indexing.index).value
     if table is None or indexing.component is not None:
         return
-    if analysis.operand(indexing.node, 0).origin is not Origin.CONSTANT:
+    rotary = indexing.node.op_type == "RotaryEmbedding"
+    if not rotary and analysis.operand(indexing.node, 0).origin is not Origin.CONSTANT:
         return
     for past, new in cached:
-        ids = past.traced + np.arange(new.traced)
-        if new.number is not None and np.array_equal(np.unique(table), ids):
+        count = 1 if rotary and table.ndim < 2 else new.number  # a lone id is that of the first
+        if count is not None and np.array_equal(np.unique(table), past.traced + np.arange(count)):
             _offset(analysis, rewrite, indexing, past - past.traced)
             message = "position ids start at the traced length of the cache"
             rewrite.found(CODE, indexing.node, message, past.traced, past)

@@ -10,6 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxfix._passes import relative_shift
 from onnxfix._passes.base import Context, Pass
 from onnxfix._results import listed
 from onnxfix._rewrite.edits import Rewrite
@@ -18,6 +19,7 @@ from onnxfix._rewrite.expr import (
 )
 from onnxfix._rewrite.pattern import Builder, PatternRule
 from onnxfix._shapes.analysis import ShapeAnalysis
+from onnxfix._shapes.indices import caches
 from onnxfix._sizes.algebra import Kind, Size, product
 
 
@@ -63,7 +65,7 @@ def retarget(
     if (operand := analysis.operands.get((node, 1))) is not None:
         stored = [analysis.solver.size(entry) for entry in operand.stored]
         if not _spells(stored, required, source):
-            rewrite.use(BakedReshape, node, required)
+            rewrite.use(BakedReshape, node, _safe_when_empty(analysis, required))
             if report:
                 message = "Reshape holds the traced size"
                 rewrite.found("baked-reshape", node, message, listed(stored), listed(required))
@@ -73,6 +75,15 @@ def retarget(
         rewrite.use(OneRowView, node, required)
         message = f"{node.op_type} was written for a single row"
         rewrite.found("baked-reshape", node, message, after=listed(required))
+
+
+def _safe_when_empty(analysis: ShapeAnalysis, required: Sequence[Size]) -> Sequence[Size]:
+    """A cache starts empty, and to Reshape a 0 means "as in the input". So that entry is a -1."""
+    pasts = [past for past, _ in caches(analysis)]
+    empty = [size for size in required if any(size.divide(past) is not None for past in pasts)]
+    if len(empty) != 1 or any(map(_is_unreadable, required)):
+        return required
+    return [Size.of(-1) if size in empty else size for size in required]
 
 
 def _spells(stored: Sequence[Size], required: Sequence[Size], source: Sequence[Size]) -> bool:
@@ -87,4 +98,4 @@ def _is_unreadable(size: Size) -> bool:
     return any(not symbol.source and symbol.kind is not Kind.FREE for symbol in size.symbols)
 
 
-PASS = Pass("baked-reshape", plan)
+PASS = Pass("baked-reshape", plan, recognise=relative_shift.recognise)

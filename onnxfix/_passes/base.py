@@ -24,6 +24,9 @@ class Goal:
     options: Options
     declared_outputs: Mapping[str, Dims | None]  # as the original has them
     newest_ir_version: int  # that the runtime loads
+    defaults: Mapping[
+        str, frozenset[str]
+    ]  # the inputs that have one, with the nodes that read them
     suspects: Sequence[Finding] = ()  # that the survey left open
     disputed: frozenset[str] = frozenset()  # outputs whose declared shape a suspect contradicts
     # The batch axis of each output, where the batch was traced above 1 and the rows are batched.

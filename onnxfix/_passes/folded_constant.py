@@ -15,9 +15,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix._findings import Choices, fixed
-from onnxfix._passes import position_table
+from onnxfix._passes import position_table, relative_shift
 from onnxfix._passes.base import Context, Pass
-from onnxfix._passes.formulas import lines, waves
+from onnxfix._passes.formulas import envelopes, lines, waves
 from onnxfix._results import Finding, listed
 from onnxfix._rewrite.edits import Guard, Rewrite
 from onnxfix._rewrite.expr import (
@@ -30,6 +30,7 @@ from onnxfix._rewrite.expr import (
 )
 from onnxfix._shapes.analysis import How, Shape, ShapeAnalysis
 from onnxfix._shapes.indices import caches, index_uses, strides
+from onnxfix._shapes.roles import overlap_add_behind
 from onnxfix._sizes.algebra import Kind, Size
 from onnxfix._sizes.dims import Dim
 
@@ -208,9 +209,19 @@ def _formula(use: Use, grid: np.ndarray, axes: dict[int, Size]) -> Expr | None:
         raise NoFormulaError("its rows differ")
     elif (expr := lines.band(grid, axes)) is not None:
         use.kinds["a mask or bias by distance"] = None
+    elif (found := envelopes.envelope(grid, axes, _hop(use))) is not None:
+        expr, use.kinds["the envelope of an overlap-add"] = found[0], None
+        use.guards.append(found[1])
     elif (expr := waves.wave(grid, axes, _twins(use, grid))) is not None:
         use.kinds["a sinusoidal table"] = None
     return expr
+
+
+def _hop(use: Use) -> int | None:
+    """The stride of the overlap-add whose result the constant scales, if it does."""
+    scales = use.node.op_type in ("Div", "Mul")
+    source = overlap_add_behind(use.node, 1 - use.index) if scales else None
+    return None if source is None else source.attributes.get_ints("strides", [1])[-1]
 
 
 def _twins(use: Use, grid: np.ndarray) -> Iterator[np.ndarray]:
@@ -232,6 +243,8 @@ def _table(use: Use, array: np.ndarray, dims: Shape) -> Expr:
     size = next(iter(axes.values()))
     if any(map(use.is_batch, axes.values())):
         raise NoFormulaError("its rows differ")
+    if len(axes) == 1 and use.whole and (half := relative_shift.centred_on(use.analysis, size)):
+        return _middle_rows(use, array, dims, min(axes), half)
     if len(set(axes.values())) > 1 or not (use.whole and _is_sequence(use, varying[min(varying)])):
         raise NoFormulaError("it follows no known formula and is no table by sequence position")
     rows = np.moveaxis(array, min(axes), 0).reshape(size.traced, -1)
@@ -252,6 +265,17 @@ def _table(use: Use, array: np.ndarray, dims: Shape) -> Expr:
     expr = call("Slice", expr, sizes(starts), sizes(ends), sizes(cut))
     use.kinds["a table by position"] = None
     use.guards.append(Guard.at_most(size, size.traced))
+    return call("Expand", expr, sizes(dim.size for dim in dims))
+
+
+def _middle_rows(use: Use, array: np.ndarray, dims: Shape, axis: int, half: Size) -> Expr:
+    """A table by distance, with the distance 0 in its middle."""
+    for other, dim in enumerate(dims):
+        array = array if other == axis or dim.static else array.take([0], other)
+    bounds = (half.traced - half, half.traced + half - 1, axis)
+    expr = call("Slice", const(array), *(sizes([bound]) for bound in bounds))
+    use.kinds["a table by distance"] = None
+    use.guards.append(Guard.at_most(half, half.traced))
     return call("Expand", expr, sizes(dim.size for dim in dims))
 
 

@@ -62,6 +62,8 @@ def _piece(analysis: ShapeAnalysis, split: ir.Node, position: int) -> Call | Non
         return None
     if not given.value.ndim:
         lengths *= position + 1
+    elif (shape := analysis.sizes(split.inputs[0])) and shape[axis].has(Kind.DATA):
+        return None  # the Split stops at another count, where a Slice would go on
     edges = list(itertools.pairwise(itertools.accumulate(lengths, initial=Size.of(0))))
     if not -len(edges) <= position < len(edges):
         return None

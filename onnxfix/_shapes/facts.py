@@ -68,3 +68,12 @@ class SqueezedAxes:
     """The axes that a Squeeze which names none drops at the traced size."""
 
     axes: list[int]
+
+
+@dataclass(frozen=True)
+class TotalLength:
+    """The `operands` of a GroupQueryAttention over `rows` hold `total` as a constant."""
+
+    total: Dim
+    rows: Dim
+    operands: list[int]

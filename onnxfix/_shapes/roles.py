@@ -38,6 +38,13 @@ def behind(node: ir.Node, index: int) -> list[tuple[ir.Node, int]]:
     return list(visited)
 
 
+def overlap_add_behind(node: ir.Node, index: int) -> ir.Node | None:
+    """The node that made the operand by adding up overlapping frames, if one did."""
+    values = (owner.inputs[position] for owner, position in behind(node, index))
+    sources = (value.producer() for value in values if value is not None)
+    return next((n for n in sources if n and n.op_type in ("Col2Im", "ConvTranspose")), None)
+
+
 @dataclass(frozen=True)
 class Role:
     """What the values of an input must be for the model to make sense of them."""

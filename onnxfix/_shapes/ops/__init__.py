@@ -1,6 +1,7 @@
 """Each operator's shape rule, and beside it its lift. Importing the package registers them."""
 
 from onnxfix._shapes.ops import (
+    attention,
     control,
     creation,
     elementwise,
@@ -16,6 +17,7 @@ from onnxfix._shapes.ops import (
 from onnxfix._shapes.ops.unruled import observed
 
 __all__ = [
+    "attention",
     "control",
     "creation",
     "elementwise",

@@ -43,12 +43,20 @@ def _settle_count(op: Site, count: Dim) -> None:
 
 
 def keep_as_number(analysis: ShapeAnalysis, symbol: Symbol, node: ir.Node) -> None:
-    """A maybe-baked size that is still unknown at the end was a plain number after all."""
+    """A maybe-baked size that is still unknown at the end, and fits no size, was a plain number."""
     solver, choices = analysis.solver, analysis.reading.choices
     if solver.size(Size.of(symbol)).symbol is not symbol:
         return
-    partners = (s for gap in solver.pending(symbol) for s in gap.symbols)
-    free = {s.name for s in partners if s.kind is Kind.FREE}
+    gaps = solver.pending(symbol)
+    free = {s.name for gap in gaps for s in gap.symbols if s.kind is Kind.FREE}
+    fitting = [
+        size
+        for size in (analysis.candidates(symbol.traced) if free else ())
+        if all(gap.substitute({symbol: size}.get) == 0 for gap in gaps)
+    ]
+    if len(fitting) == 1:  # as `seq` is for a mask that is strided like the frames
+        solver.unify(Dim.of(symbol), Dim(fitting[0]), node)
+        return
     if free and choices is not None:
         message = f"{symbol.traced} or another number must follow {' and '.join(sorted(free))}"
         choices.ask("ambiguous-size", node, message, ["fixed"])

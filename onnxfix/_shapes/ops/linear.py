@@ -1,4 +1,4 @@
-"""Matrix products, recurrences and attention."""
+"""Matrix products and recurrences."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from onnxfix._shapes.analysis import How, Lane, Origin
 from onnxfix._shapes.facts import Lengths
 from onnxfix._shapes.lift import Lift
 from onnxfix._shapes.registry import ALL, lifts, rule
-from onnxfix._shapes.site import Site, UnderivableError
+from onnxfix._shapes.site import Site
 from onnxfix._sizes.algebra import Kind, Size
 from onnxfix._sizes.dims import Dim
 
@@ -207,53 +207,3 @@ def recurrence(op: Site) -> None:
     op.output([rows, steps, directions, hidden] if first else [steps, directions, rows, hidden])
     for index in (1, 2):
         op.output([rows, directions, hidden] if first else [directions, rows, hidden], index)
-
-
-@rule("Attention")
-def attention(op: Site) -> None:
-    query, keys, items = op.shape(0), op.shape(1), op.shape(2)
-    members = [(index, 0) for index in (0, 1, 2, 4, 5, 6) if op.has(index)]
-    steps = op.equal(keys[-2], items[-2])
-    total = steps.size + (op.shape(4)[2].size if op.has(4) else 0)
-    if op.has(3):
-        mask = op.shape(3)
-        members += [(3, 0)] if len(mask) == 4 else []
-        op.equal(mask[-1], total)
-        if len(mask) > 1 and mask[-2].size != 1:
-            op.equal(mask[-2], query[-2])
-    rows = op.lane(*members, broadcasts=[3])
-    op.across([steps])
-    if len(query) == 4:
-        heads, widths = keys[1].size, [keys[3].size, items[3].size]
-        op.output([rows, query[1], query[2], items[3]])
-    else:
-        heads = op.attr("kv_num_heads")
-        widths = [keys[2].size // heads, items[2].size // heads]
-        op.output([rows, query[1], widths[1] * op.attr("q_num_heads")])
-    for index, width in enumerate(widths, 1):
-        op.output([rows, heads, total, width], index)
-
-
-@rule("RotaryEmbedding")
-def rotary_embedding(op: Site) -> None:
-    shape = op.shape(0)
-    tables = [3] if op.has(3) else [1, 2]
-    for index in tables:
-        op.equal(shape[-2], op.shape(index)[1])
-    if op.has(3):
-        op.indexes(3, op.weights(1)[0])
-    op.output([op.lane((0, 0), *((index, 0) for index in tables)), *shape[1:]])
-
-
-@rule("Attention", domain="com.microsoft")
-def fused_attention(op: Site) -> None:
-    if op.has(4):
-        raise UnderivableError
-    shape, widths = op.shape(0), op.attr("qkv_hidden_sizes")
-    width = widths[2] if widths else op.weights(1)[1].size // 3
-    op.across(shape[1:2])
-    for index in (3, 5):
-        for dim in op.shape(index)[1 + (index == 5) :] if op.has(index) else ():
-            op.equal(dim, shape[1])
-    rows = op.lane(*((index, 0) for index in (0, 3, 5) if op.has(index)))
-    op.output([rows, shape[1], width])

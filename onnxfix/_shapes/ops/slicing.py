@@ -15,6 +15,7 @@ from onnxfix._shapes.analysis import How, Lane, Origin
 from onnxfix._shapes.facts import EvenSplit, TableCut
 from onnxfix._shapes.lift import Lift, shifted
 from onnxfix._shapes.registry import lifts, rule
+from onnxfix._shapes.roles import overlap_add_behind
 from onnxfix._shapes.site import Site, Turn, UnderivableError
 from onnxfix._sizes.algebra import Kind, Size, ceil_div, minimum
 from onnxfix._sizes.dims import Dim, joined
@@ -39,7 +40,7 @@ def slice_(op: Site) -> None:
         if step < 0:
             axes[axis], new_starts[k], new_ends[k] = _backward(op, dim, starts[k], ends[k], -step)
             continue
-        if op.repairing and op.tensor(0).origin is not Origin.DATA and _is_table(dim):
+        if op.repairing and _is_table(op, dim):
             found = _from_table(op, dim, starts[k], ends[k], step)
             if found is not None:
                 axes[axis], new_starts[k], new_ends[k] = found
@@ -76,8 +77,10 @@ def lift_slice(lift: Lift) -> None:
         lift.edit.operands[3] = cast(sizes(axes), np.int64, dtype)
 
 
-def _is_table(dim: Dim) -> bool:
-    return not dim.size.has(Kind.FREE, Kind.OPAQUE, Kind.DATA)
+def _is_table(op: Site, dim: Dim) -> bool:
+    if op.tensor(0).origin is Origin.DATA or dim.size.has(Kind.FREE, Kind.OPAQUE, Kind.DATA):
+        return False
+    return overlap_add_behind(op.node, 0) is None
 
 
 def _between(dim: Dim, first: Size, last: Size, step: int) -> Dim:

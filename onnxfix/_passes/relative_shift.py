@@ -1,0 +1,93 @@
+"""The shift that turns scores by relative position into scores by key.
+
+x[T,P] -> a column of zeros in front -> Reshape [P+1,T] -> Slice [1:] -> Reshape [T,P]
+
+These Reshapes skew the rows on purpose, so strides say nothing about them. The shift works for
+P = 2*T - 1 distances, or for P = T.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxfix._shapes.analysis import Origin, ShapeAnalysis
+from onnxfix._shapes.site import Site
+from onnxfix._sizes.algebra import Kind, Size
+from onnxfix._sizes.dims import Dim
+
+STEPS = (("Pad", "Concat"), ("Reshape",), ("Slice",), ("Reshape",))
+
+
+@dataclass(frozen=True)
+class Shifted:
+    """A Reshape of a shift, which has `distances` for each of its `queries`."""
+
+    queries: Dim
+    distances: Dim
+
+
+def recognise(op: Site) -> bool:
+    node = op.node
+    if node.op_type == "MatMul" and op.tensor(1).origin is Origin.CONSTANT and _leads(node, 0):
+        # The product's rule would take a stored matrix for a layer's weights, which cannot grow.
+        left, right = op.shape(0), op.shape(1)
+        if min(len(left), len(right)) > 1:
+            _relate(op, left[-2], right[-1])
+    if node.op_type != "Reshape" or not op.tensor(0).shape or len(shape := op.shape(0)) < 2:
+        return False
+    source = _source(node)
+    if source is not None and source.op_type in STEPS[0] and _leads(node, 2):
+        queries, parts = shape[-2], shape[-1].parts
+        if len(parts) < 2 or parts[0].size != 1 or not _swaps(op):
+            return False
+        fact = Shifted(queries, Dim(shape[-1].size - 1))
+        if not _relate(op, queries, fact.distances):
+            op.fix(queries)
+    elif (first := _source(source)) and first in op.analysis.facts(Shifted) and _swaps(op):
+        fact = op.analysis.facts(Shifted)[first]
+    else:
+        return False
+    op.note(fact)
+    dims = [*shape[:-2], shape[-1], shape[-2]]
+    op.operand(1, op.entries(1), [dim.size for dim in dims])
+    op.output(dims)
+    return True
+
+
+def _source(node: ir.Node | None) -> ir.Node | None:
+    return None if node is None or node.inputs[0] is None else node.inputs[0].producer()
+
+
+def _leads(node: ir.Node, step: int) -> bool:
+    """Whether the steps of a shift, from this one on, follow the node."""
+    return step == len(STEPS) or any(
+        user.op_type in STEPS[step] and _leads(user, step + 1) for user in node.successors()
+    )
+
+
+def _swaps(op: Site) -> bool:
+    """Whether a Reshape exchanges the lengths of the last two axes, and keeps the others."""
+    *outer, rows, columns = (dim.traced for dim in op.shape(0))
+    wanted, stored = [*outer, columns, rows], [size.traced for size in op.entries(1)]
+    pairs = zip(stored, wanted, strict=False)
+    return len(stored) == len(wanted) and all(entry in (n, -1, 0) for entry, n in pairs)
+
+
+def _relate(op: Site, queries: Dim, distances: Dim) -> bool:
+    """Make the number of distances follow that of the queries. False if it cannot."""
+    size = op.solver.size(distances.size)
+    if queries.static or size.has(Kind.FREE):
+        return True
+    for wanted in (queries.size * 2 - 1, queries.size):
+        if wanted.traced == size.traced and size.has(Kind.MAYBE_BAKED):
+            op.equal(distances, wanted)
+            return True
+    return False
+
+
+def centred_on(analysis: ShapeAnalysis, size: Size) -> Size | None:
+    """The number of queries, if `size` counts distances to both sides of each."""
+    counts = (analysis.solver.size(fact.queries.size) for fact in analysis.facts(Shifted).values())
+    return next((count for count in counts if size == count * 2 - 1), None)

@@ -1,0 +1,98 @@
+"""What a number may stand for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfix._rewrite.expr import Expr, call, cast, const, reshape, scalar
+from onnxfix._shapes.analysis import Origin, ShapeAnalysis
+from onnxfix._sizes.algebra import Size
+
+ONE = Size.of(1)
+
+
+@dataclass(frozen=True)
+class Form:
+    """`factor * (top / bottom) ** power`, and whether a match is taken without asking."""
+
+    top: Size
+    bottom: Size
+    sure: bool
+    power: float = 1
+    factor: float = 1
+
+    @property
+    def traced(self) -> float:
+        ratio = self.top.traced / self.bottom.traced if self.bottom.traced else 0
+        return float(self.factor * ratio**self.power)
+
+    def inverse(self) -> Form:
+        return Form(self.bottom, self.top, self.sure, self.power, 1 / self.factor)
+
+    def __str__(self) -> str:
+        text = str(self.top) if self.bottom == 1 else f"({self.top})/({self.bottom})"
+        text = text if self.power == 1 else f"sqrt({text})"
+        return text if self.factor == 1 else f"{self.factor:g}*({text})"
+
+    def expr(self, dtype: np.dtype) -> Expr:
+        if self.bottom == 1 and self.power == self.factor == 1:
+            return scalar(self.top, dtype)
+        work = np.promote_types(dtype, np.float32)
+        value = call("Div", scalar(self.top, work), scalar(self.bottom, work))
+        value = value if self.power == 1 else call("Sqrt", value)
+        value = value if self.factor == 1 else call("Mul", value, const(self.factor, work))
+        return cast(value, work, dtype)
+
+    def fits(self, number: np.generic) -> bool:
+        slack = 2e-3 if number.dtype == np.float16 else 1e-6
+        return number != 1 and math.isclose(self.traced, float(number), rel_tol=slack)
+
+
+# One form for a constant whose elements are equal, or else one for each. None keeps the element.
+Reading = Sequence[Form | None]
+
+
+@dataclass(frozen=True)
+class Match:
+    """Operand `index` of `node` equals each of `readings` at the traced size.
+
+    Where it is `common` for healthy models to look the same, an open question is no refusal.
+    """
+
+    node: ir.Node
+    index: int
+    array: np.ndarray
+    readings: Sequence[Reading]
+    common: bool = False
+
+    def name(self, reading: Reading) -> str:
+        pairs = zip(reading, self.array.flat, strict=False)
+        return ";".join(f"{number:g}" if form is None else str(form) for form, number in pairs)
+
+    def expr(self, reading: Reading) -> Expr:
+        array = self.array
+        pairs = zip(reading, array.flat, strict=False)
+        items = [
+            const(number) if form is None else form.expr(array.dtype) for form, number in pairs
+        ]
+        if len(items) > 1:
+            joined = call("Concat", *(call("Unsqueeze", item, axes=[0]) for item in items), axis=0)
+            return joined if array.ndim == 1 else reshape(joined, array.shape)
+        return call("Unsqueeze", items[0], axes=list(range(array.ndim))) if array.ndim else items[0]
+
+
+def constant(analysis: ShapeAnalysis, node: ir.Node, index: int) -> np.ndarray | None:
+    """The operand, if it is a known constant of numbers."""
+    value = node.inputs[index]
+    tensor = analysis.tensors[value] if value is not None else None
+    array = tensor.value if tensor and tensor.origin is Origin.CONSTANT else None
+    return array if array is not None and array.size and array.dtype.kind != "b" else None
+
+
+def is_uniform(array: np.ndarray) -> bool:
+    return bool((array == array.flat[0]).all())

@@ -1,0 +1,70 @@
+"""Numbers that equal the traced size of an input's axis, where nothing else speaks for a link."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import onnx_ir as ir
+
+from onnxfix._families import BROADCASTING, REDUCTIONS
+from onnxfix._passes.scalars.forms import ONE, Form, Match, Reading, constant, is_uniform
+from onnxfix._shapes.analysis import Origin, ShapeAnalysis
+from onnxfix._shapes.indices import index_uses
+from onnxfix._sizes.algebra import Size
+
+ARITHMETIC = (*BROADCASTING, "Clip")
+LEAST = 7  # smaller numbers are everywhere
+LONGEST = 4  # elements, as in the corners of a box
+PIXEL_PEAK = 255
+
+
+def find(analysis: ShapeAnalysis) -> Iterator[Match]:
+    binding, indices = analysis.reading.binding, index_uses(analysis)
+    axes = [s for s in binding.symbols.values() if s.recorded and s is not binding.batch]
+    sizes = [Size.of(symbol) for symbol in axes if symbol.traced >= LEAST]
+    for node in analysis.nodes if sizes else ():
+        for index in _operands(analysis, node):
+            array = constant(analysis, node, index)
+            if array is None or array.size > LONGEST or (node, index) in indices:
+                continue
+            sure = array.size == 1 and _advances_a_count(analysis, node, index)
+            forms = [
+                Form(size - less, ONE, sure and not less and not analysis.is_fixed(size.traced))
+                for size in sizes
+                for less in (0, 1)
+                if (size - less).traced != PIXEL_PEAK or not less
+            ]
+            forms += [form.inverse() for form in forms if node.op_type == "Mul"]
+            options = [[form for form in forms if form.fits(number)] for number in array.flat]
+            if not all(options) and not (any(options) and not array.all() and array.size > 2):
+                continue  # only the origin of a box may be something else
+            options = options[:1] if is_uniform(array) and len(options[0]) == 1 else options
+            yield Match(node, index, array, _readings(options), common=True)
+
+
+def _readings(options: Sequence[Sequence[Form | None]]) -> list[Reading]:
+    """`[32, 32]` is a height and a width in some order, and hardly one of them twice."""
+    readings = list(itertools.product(*(fitting or [None] for fitting in options)))
+    most = max(len(set(reading)) for reading in readings)
+    return [reading for reading in readings if len(set(reading)) == most]
+
+
+def _operands(analysis: ShapeAnalysis, node: ir.Node) -> range:
+    """The operands that are computed with, unless the result is known and can be followed on."""
+    if node.op_type not in (*ARITHMETIC, *REDUCTIONS):
+        return range(0)
+    result = analysis.tensors[node.outputs[0]]
+    if result.origin is not Origin.DATA and (result.value is not None or result.sizes is not None):
+        return range(0)
+    return range(len(node.inputs) if node.op_type in ARITHMETIC else 1)
+
+
+def _advances_a_count(analysis: ShapeAnalysis, node: ir.Node, index: int) -> bool:
+    """Whether the number is added to an integer input with one element for each row."""
+    other = node.inputs[1 - index] if node.op_type == "Add" else None
+    shape = analysis.sizes(other)
+    if other is None or shape is None or not other.is_graph_input() or other.is_initializer():
+        return False
+    whole = other.dtype is not None and other.dtype.is_integer()
+    return whole and all(size in (1, analysis.reading.batch) for size in shape)
