@@ -98,9 +98,15 @@ def operators(model):
     return [node.op_type for node in model.graph.node]
 
 
+def sizes_of(build):
+    """The sizes that `build` takes, with their defaults. Keyword-only arguments are no sizes."""
+    parameters = inspect.signature(build).parameters.values()
+    return {p.name: p.default for p in parameters if p.kind is not p.KEYWORD_ONLY}
+
+
 def free_shapes(build, free=None):
     """The `shapes` option that frees the arguments of `build`."""
-    traced = {name: p.default for name, p in inspect.signature(build).parameters.items()}
+    traced = sizes_of(build)
     shapes = {value.name: dims(value) for value in build().graph.input}
     for name in free or traced:
         for value in build(**{name: 2 * traced[name]}).graph.input:
@@ -112,7 +118,7 @@ def free_shapes(build, free=None):
 
 def assert_repaired(build, sizes=OTHER_SIZES, free=None, **options):
     """Repair `build()`, compare it with `build` at other sizes, and return it and its report."""
-    free = free or list(inspect.signature(build).parameters)
+    free = free or list(sizes_of(build))
     shapes = free_shapes(build, free)
     options.setdefault("batch", "batch" if "batch" in free else "none")
     fixed, report = onnxfix.repair_with_report(build(), shapes=shapes, **options)

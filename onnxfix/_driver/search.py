@@ -65,7 +65,7 @@ class Search:
     def _try_readings(self, request: Request) -> Delivery:
         """With true answers at hand, the open questions are settled by trying each reading."""
         options, has_truth = self.start.goal.options, self.start.job.has_truth
-        queue, first = [dict(options.assume)], None
+        queue, first, as_written = [dict(options.assume)], None, None
         for assume in itertools.islice(queue, MAX_READINGS):
             try:
                 found = self._try_strategies(request, replace(options, assume=assume))
@@ -78,10 +78,25 @@ class Search:
                 readings = _readings(refusal.findings, assume) if has_truth else ()
                 queue += [reading for reading in readings if reading not in queue]
                 continue
-            if assume == options.assume or all(a.evidence == "verified" for a in found.axes):
+            doubts = [f for f in suspects(found.loop.findings) if has_truth and _in_doubt(f, found)]
+            if assume == options.assume and doubts:
+                as_written = found
+                queue += _readings(doubts, assume)
+            elif assume == options.assume or (self._was_told(found) and not doubts):
                 return found
+        if as_written is not None:
+            return as_written
         assert first is not None
         raise first
+
+    def _was_told(self, found: Delivery) -> bool:
+        """Whether true answers at new sizes speak for this reading, along every axis."""
+        sources = self.start.job.true_sources
+        return all(
+            axis.evidence == "verified"
+            or (sources.intersection(axis.checked_against) and set(axis.compared) - {axis.traced})
+            for axis in found.axes
+        )
 
     def _try_strategies(self, request: Request, options: Options) -> Delivery:
         refusals = []
@@ -133,6 +148,10 @@ def _check(loop: PassLoop, candidate: Candidate) -> tuple[tuple[Axis, ...], list
             loop.findings.append(found.note)
             guarded = finish(loop, candidate.unbatched)
             candidate = replace(guarded, ragged=candidate.ragged, picker=candidate.picker)
+
+
+def _in_doubt(suspect: Finding, found: Delivery) -> bool:
+    return any(axis.name in suspect.axes and not axis.compared for axis in found.axes)
 
 
 def _readings(findings: list[Finding], assume: dict[str, str]) -> Iterator[dict[str, str]]:

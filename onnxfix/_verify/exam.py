@@ -52,7 +52,8 @@ class Run:
     sizes: Sizes
     feed: Feed
     outputs: Outputs
-    expected: Sequence[Any] | None = None  # the true outputs, if the user gave them
+    expected: Sequence[Any] | None = None  # the true outputs, if an example has them
+    source: str = ""  # of those
 
 
 class Exam:

@@ -17,6 +17,8 @@ from onnxfix._options import Arrays, Options, unknown
 from onnxfix._results import listed
 from onnxfix._shapes.request import Request
 
+EXPECTED = "the expected outputs"
+
 
 @dataclass(frozen=True)
 class Example:
@@ -24,6 +26,7 @@ class Example:
 
     inputs: Mapping[str, Any]
     outputs: Sequence[Any] | None = None  # in the order of the model's
+    source: str = EXPECTED  # of the outputs
 
     def sizes(self, request: Request) -> dict[str, int] | None:
         """The size of each axis here, or None if no sizes give these shapes."""

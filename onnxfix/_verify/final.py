@@ -63,7 +63,7 @@ def _examine(exam: Exam) -> list[Comparison]:
     answered = [
         c.sizes
         for c in found
-        if c.source != truth.EXPECTED and c.telling.issuperset(exam.data_outputs)
+        if c.source == exam.job.options.reference_name and c.telling.issuperset(exam.data_outputs)
     ]
     found += other_batch.compare(exam, [run for run in runs if run.sizes not in answered])
     for name in exam.prober.lengths:

@@ -61,6 +61,11 @@ class Job:
         given = self.options.reference is not None or any(e.outputs for e in self.examples)
         return self.options.verify and given
 
+    @property
+    def true_sources(self) -> set[str]:
+        """What the report calls the true answers."""
+        return {self.options.reference_name, *(example.source for example in self.examples)}
+
     def analyse(
         self,
         model: ir.Model,

@@ -96,7 +96,7 @@ def _run_example(exam: Exam, example: Example) -> Run | None:
     try:
         complete = exam.baseline.feed.keys() <= example.inputs.keys()
         feed = {**({} if complete else exam.feed(sizes or {})), **example.inputs}
-        run = Run(sizes or {}, feed, exam.run(feed), example.outputs)
+        run = Run(sizes or {}, feed, exam.run(feed), example.outputs, example.source)
     except RunError as error:
         if example.outputs is None or sizes is None or error.kind in OVER_BUDGET:
             return _unused(exam, example, str(error))

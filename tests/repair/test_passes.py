@@ -9,6 +9,7 @@ import pytest
 import onnxfix
 from onnxfix._passes import PASSES
 from tests.helpers import assert_answers, assert_repaired, feed, graph, refusal, run, weights
+from tests.repair import held_models as held
 from tests.repair import length_models as lengths
 
 ACT = '<domain: "local", opset_import: ["": 18]> act (a) => (b) { b = Relu(a) }'
@@ -102,6 +103,8 @@ REPAIRS = {
     ),
     "baked-reshape": (lambda seq=12: viewed(1, seq), lambda seq=12: viewed(1, seq, copies=True)),
     "baked-size": (lengths.causal_convolution, lengths.first_steps),
+    "baked-output-shape": (held.deconvolution, held.deconvolution_of_a_point),
+    "frozen-scale": (held.resized_grid, held.resized_kernel),
     "folded-constant": (lengths.causal_mask, lengths.bias_as_wide_as_the_length),
     "whole-map-pool": (lengths.pool_over_the_map, lengths.pool_with_a_window),
     "same-padding": (lengths.same_padding, lengths.even_padding),
@@ -165,11 +168,13 @@ REQUESTS = {
 }
 # These run on every model. test_checks.py and test_declared.py have the cases for what they find.
 ALWAYS = {"rule-failed", "saved-shapes"}
+# test_held_sizes.py and test_hidden_traces.py have both cases for these, which need more set-up.
+ELSEWHERE = {"short-table", "split-by-count", "non-spatial-norm", "dropped-default", "output-shape"}
 
 
 def test_every_pass_has_its_cases():
     names = {one.name for stage in PASSES.values() for one in stage}
-    assert names == {*REPAIRS, *REFUSALS, *REQUESTS, *ALWAYS}
+    assert names == {*REPAIRS, *REFUSALS, *REQUESTS, *ALWAYS, *ELSEWHERE}
 
 
 @pytest.mark.parametrize("name", REPAIRS)

@@ -24,8 +24,8 @@ def dynamic():
 
 def test_the_exported_module_is_the_reference(dynamic):
     _, report = onnxfix.repair_with_report(dynamic)
-    assert [(a.evidence, a.checked_against) for a in report.axes] == [
-        ("verified", ("the reference",))
+    assert [(a.evidence, a.checked_against[0]) for a in report.axes] == [
+        ("verified", "the reference")
     ] * 2
     _, alone = onnxfix.repair_with_report(dynamic.model)
     assert {axis.evidence for axis in alone.axes} == {"inferred"}

@@ -127,7 +127,7 @@ def test_an_empty_answer_verifies_nothing(gain, level):
 def test_a_model_that_reads_only_its_first_row_is_not_verified():
     body = "r = Gather(x, first)  hit = Greater(r, level)  y = Compress<axis=0>(r, hit)"
     model = graph(["batch", 6], body, "float[n] y", first=0, level=50.0)
-    axis = axis_of(model)
+    axis = axis_of(model, assume={"hidden-trace": "as-written"})
     assert axis.evidence == "inferred"
     assert "picks rows by number" in axis.reason
 

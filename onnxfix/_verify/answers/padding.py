@@ -11,7 +11,7 @@ import contextlib
 import numpy as np
 
 from onnxfix._graphs import label
-from onnxfix._passes import baked_index, position_table
+from onnxfix._passes import baked_index, frozen_scale, position_table
 from onnxfix._shapes import roles
 from onnxfix._shapes.analysis import How, Origin
 from onnxfix._sizes.algebra import Size
@@ -49,7 +49,7 @@ def _values_ignore_length(exam: Exam, name: str) -> bool:
         return False
     for finding in exam.candidate.findings:
         other_reading = finding.id and (finding.code, finding.after) not in PREFIX_READINGS
-        if other_reading or finding.code == baked_index.CODE:
+        if other_reading or finding.code in (baked_index.CODE, frozen_scale.CODE):
             return False
     if any(across.how is How.MEAN for across in roles.mixing(analysis, symbol)):
         return False

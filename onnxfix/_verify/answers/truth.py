@@ -22,12 +22,11 @@ from onnxfix._verify.runner import Feed, Outputs, Runner
 from onnxfix._verify.runtime import RunError
 
 logger = logging.getLogger("onnxfix")
-EXPECTED = "the expected outputs"
 ADVICE = "the file holds the traced size in a way that cannot be recovered from it"
 
 
 def compare(exam: Exam, runs: list[Run]) -> list[Comparison]:
-    found = [_hold(exam, run, run.expected, EXPECTED) for run in runs if run.expected is not None]
+    found = [_hold(exam, run, run.expected, run.source) for run in runs if run.expected is not None]
     return found if exam.job.options.reference is None else found + _Reference(exam).compare(runs)
 
 
