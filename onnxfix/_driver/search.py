@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from onnxfix._driver.strategies import finish, strategies
 from onnxfix._driver.survey import Survey
 from onnxfix._errors import InputError
 from onnxfix._findings import RefusalError, suspects
+from onnxfix._graphs import last_node
 from onnxfix._options import Multiple, Options
 from onnxfix._results import Axis, Finding
 from onnxfix._shapes import roles
@@ -66,7 +68,8 @@ class Search:
         """With true answers at hand, the open questions are settled by trying each reading."""
         options, has_truth = self.start.goal.options, self.start.job.has_truth
         queue, first, as_written = [dict(options.assume)], None, None
-        for assume in itertools.islice(queue, MAX_READINGS):
+        readings = itertools.islice(queue, MAX_READINGS)
+        for assume in readings:
             try:
                 found = self._try_strategies(request, replace(options, assume=assume))
             except InputError:
@@ -75,19 +78,42 @@ class Search:
                 continue  # one of these answers took away the choice that another makes
             except RefusalError as refusal:
                 first = first or refusal
-                readings = _readings(refusal.findings, assume) if has_truth else ()
-                queue += [reading for reading in readings if reading not in queue]
+                more = _readings(refusal.findings, assume) if has_truth else ()
+                queue.extend(reading for reading in more if reading not in queue)
                 continue
             doubts = [f for f in suspects(found.loop.findings) if has_truth and _in_doubt(f, found)]
-            if assume == options.assume and doubts:
+            if assume == options.assume:
+                if not doubts:
+                    return found
                 as_written = found
                 queue += _readings(doubts, assume)
-            elif assume == options.assume or (self._was_told(found) and not doubts):
-                return found
+            elif self._was_told(found) and not doubts:
+                rivals = [r for r in readings if r.keys() == assume.keys() and r != assume]
+                return self._against(found, rivals)
         if as_written is not None:
             return as_written
         assert first is not None
         raise first
+
+    def _against(self, found: Delivery, rivals: list[dict[str, str]]) -> Delivery:
+        """Answers that fit another reading as well have verified neither."""
+        goal = found.loop.goal
+        for assume in rivals:
+            with contextlib.suppress(RefusalError, InputError):
+                self._try_strategies(goal.request, replace(goal.options, assume=assume))
+                name = next(n for n in assume if assume[n] != goal.options.assume[n])
+                reason = f"the true answers also fit --assume '{name}={assume[name]}'"
+                break
+        else:
+            return found
+        if goal.options.require:
+            raise final.not_verified(last_node(found.loop.model), reason, "give a further answer")
+        lengths = [axis for axis in found.axes if not axis.batch] or found.axes
+        axes = (
+            replace(axis, evidence="inferred", reason=reason) if axis in lengths else axis
+            for axis in found.axes
+        )
+        return Delivery(found.loop, tuple(axes))
 
     def _was_told(self, found: Delivery) -> bool:
         """Whether true answers at new sizes speak for this reading, along every axis."""

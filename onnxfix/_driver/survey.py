@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.request import batch_is_named
+from onnxfix._families import LAYERS
 from onnxfix._findings import Choices, RefusalError
 from onnxfix._graphs import label
 from onnxfix._passes import Stage, fixed_size, hidden_trace, stale_annotation
@@ -19,7 +20,7 @@ from onnxfix._results import Finding
 from onnxfix._shapes import baked_axes, related_axes, traced
 from onnxfix._shapes.request import Request
 from onnxfix._sizes.algebra import Size
-from onnxfix._sizes.limits import holds, pinned, tie
+from onnxfix._sizes.limits import holds, pinned
 from onnxfix._verify import appeal
 from onnxfix._verify.baseline import ORIGINAL
 from onnxfix._verify.job import Job
@@ -125,15 +126,23 @@ def _with_signs(loop: PassLoop, request: Request, found: Survey) -> Survey:
 
 
 def _without_forced_pins(job: Job, model: ir.Model, request: Request) -> Request:
-    """A declared axis that is pinned to the size which the graph needs anyway is just a number."""
-    pins = {name: axis.pin for name, axis in request.axes.items() if axis.declared and axis.pin}
-    if not pins:
+    """A declared axis that is pinned to the size which the graph needs anyway is just a number.
+
+    So are the channels that add up to what a layer takes. `h*w == 384` forces neither axis.
+    """
+    axes = {n: a for n, a in request.axes.items() if a.declared and a.traced in (None, a.pin)}
+    if not (pins := {name: axis.pin for name, axis in axes.items() if axis.pin}):
         return request
     analysis = job.analyse(model, request.as_declared())
     at = {s: pins[name] for name, s in analysis.reading.binding.symbols.items() if name in pins}
     own = [c for c in analysis.solver.conditions() if c.equal and set(c.gap.symbols) <= set(at)]
-    forced = {s for c in own if pinned(c) or tie(c) for s in c.gap.symbols}
-    return request.fixing({s.name: at[s] for s in forced}) if holds(own, at) else request
+    forced = {
+        symbol.name: at[symbol]
+        for c in own
+        if pinned(c) and all(len(m) < 2 and set(m) <= set(at) for m, _ in c.gap.terms)
+        for symbol in (c.gap.symbols if len(c.gap.symbols) == 1 or c.node.op_type in LAYERS else ())
+    }
+    return request.fixing(forced) if holds(own, at) else request
 
 
 def _tie(job: Job, model: ir.Model, request: Request) -> Request:

@@ -12,9 +12,11 @@ import onnx_ir as ir
 from onnxfix._graphs import label
 from onnxfix._passes.base import Context, Pass
 from onnxfix._results import Finding, listed
-from onnxfix._rewrite.edits import Rewrite
+from onnxfix._rewrite.edits import Guard, Rewrite
 from onnxfix._rewrite.pattern import Builder, PatternRule
+from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.ops.windows import Spread, StatedOutput
+from onnxfix._sizes.algebra import Size
 
 CODE = "baked-output-shape"
 
@@ -36,15 +38,24 @@ def plan(context: Context) -> Rewrite:
         rewrite.use(PadExplicitly, node, _padding(node, fact.spreads))
         stated = listed(spread.length for spread in fact.spreads)
         rewrite.found(CODE, node, "output_shape holds the traced size", stated, listed(lengths))
-        for spread in fact.spreads:
-            source, (same, unpadded) = size(spread.window.dim.size), spread.sources
-            if unpadded and source.traced == same != unpadded and _is_guess(context, node, spread):
-                message = f"{source} is taken to have been {same} at export, as with SAME padding"
-                advice = f"if it was {unpadded}, give the input's size at export with --traced"
+        for spread, length in zip(fact.spreads, lengths, strict=True):
+            rewrite.guards += _as_long_as_its_twin(context.analysis, length)
+            source = size(spread.window.dim.size)
+            others = {n for n in spread.sources if n} - {source.traced}
+            if others and source.traced in spread.sources and _is_guess(context, node, spread):
+                message = f"{source} is taken to have been {source.traced} at export"
+                advice = f"if it was {min(others)}, give the input's size at export with --traced"
                 rewrite.findings.append(
                     Finding(CODE, label(node), "assumed", message, advice=advice)
                 )
     return rewrite
+
+
+def _as_long_as_its_twin(analysis: ShapeAnalysis, length: Size) -> list[Guard]:
+    """A decoder restores the length from before a stride. Fixed pads do so at one remainder."""
+    twins = (size for size in analysis.candidates(length.traced) if size.symbols == length.symbols)
+    twin = next(twins, length)
+    return [] if twin == length else [Guard(length, twin, True, f"{length} == {twin}")]
 
 
 def _padding(node: ir.Node, spreads: list[Spread]) -> dict[str, list[int]]:

@@ -27,7 +27,7 @@ from onnxfix._rewrite.expr import (
 )
 from onnxfix._rewrite.pattern import Builder, PatternRule
 from onnxfix._shapes.analysis import ShapeAnalysis, SizeOperand
-from onnxfix._shapes.facts import EvenSplit, TotalLength, TripCount
+from onnxfix._shapes.facts import EvenSplit, FullLengths, TripCount
 from onnxfix._sizes.algebra import Size
 
 SCALAR_OPERANDS = ("Range", "DFT", "OneHot")
@@ -76,7 +76,7 @@ def plan(context: Context) -> Rewrite:
             for owner, index in loop.bounds:
                 stored = analysis.operand(owner, index).value
                 rewrite.edit(owner).operands[index] = _shaped_like(count, stored)
-    for node, fact in analysis.facts(TotalLength).items():
+    for node, fact in analysis.facts(FullLengths).items():
         _recount(rewrite, analysis, node, fact)
     for node in context.nodes("RandomNormal", "RandomUniform"):
         if any(entry.symbols for entry in analysis.sizes(node.outputs[0]) or ()):
@@ -119,14 +119,20 @@ def resize(
         new.operands[index] = cast(sizes(required), np.int64, dtype)
 
 
-def _recount(rewrite: Rewrite, analysis: ShapeAnalysis, node: ir.Node, fact: TotalLength) -> None:
+def _recount(rewrite: Rewrite, analysis: ShapeAnalysis, node: ir.Node, fact: FullLengths) -> None:
     total, rows = (analysis.solver.size(dim.size) for dim in (fact.total, fact.rows))
-    new = {6: _shaped_like(total, analysis.operand(node, 6).value)} if total.symbols else {}
-    if total.symbols or rows.symbols:
-        new[5] = call("Expand", scalar(total - 1, np.int32), sizes([rows]))
-    if new := {index: expr for index, expr in new.items() if index in fact.operands}:
-        rewrite.edit(node).operands |= new
-        rewrite.found("baked-size", node, "the lengths of the rows are baked", total.traced, total)
+    for index, offset in fact.offsets.items():
+        value = analysis.operand(node, index).value
+        assert value is not None
+        new = _shaped_like(total + offset, value)
+        if by_row := rows.number is None and index in fact.by_row:
+            new = call("Expand", new, sizes([rows]))
+        elif value.size > 1:
+            new = call("Expand", new, sizes(value.shape))
+        if total.symbols or by_row:
+            rewrite.edit(node).operands[index] = new
+            message = "the length of the rows is baked"
+            rewrite.found("baked-size", node, message, (total + offset).traced, total + offset)
 
 
 def resize_random(rewrite: Rewrite, node: ir.Node, shape: Sequence[Size]) -> None:

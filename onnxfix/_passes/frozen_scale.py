@@ -8,7 +8,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+import onnx_ir as ir
 
+from onnxfix._findings import Choices
+from onnxfix._graphs import label
 from onnxfix._passes.base import Context, Pass
 from onnxfix._passes.formulas import lines
 from onnxfix._results import listed
@@ -35,12 +38,25 @@ def recognise(op: Site) -> bool:
     scales = op.tensor(2).value
     if op.origin is not Origin.CONSTANT or scales is None or not scales.size:
         return False
-    if not (np.any(scales % 1 * (1 / scales % 1)) or _is_learned(op, scales)):
-        return False  # a grid that is doubled may as well be what grows
+    if _is_round(scales):  # which may well be meant, with something else that grows
+        cut = any(user.op_type in ("Tile", "Slice") for user in op.node.successors())
+        if cut or not _is_learned(op, scales):
+            return False
+        if "fixed" in (op.choices.assumed.get(name) for name in (label(op.node), CODE)):
+            return _ask(op.choices, op.node) != "fixed"
     counts = [int(np.float32(d.traced) * s) for d, s in zip(op.weights(0), scales, strict=True)]
     op.note(FrozenScales(scales))
     op.output(n if s == 1 else op.maybe_baked(n) for n, s in zip(counts, scales, strict=True))
     return True
+
+
+def _is_round(scales: np.ndarray) -> bool:
+    return not np.any(scales % 1 * (1 / scales % 1))
+
+
+def _ask(choices: Choices, node: ir.Node) -> str:
+    message = "a stored grid is resized by a round factor, to the size of an input"
+    return choices.ask(CODE, node, message, ["follows", "fixed"], default="follows")
 
 
 def _is_learned(op: Site, scales: np.ndarray) -> bool:
@@ -57,6 +73,8 @@ def plan(context: Context) -> Rewrite:
         lengths = analysis.sizes(node.outputs[0]) or ()
         if all(length.number is not None for length in lengths):
             continue
+        if _is_round(fact.scales):
+            _ask(context.choices, node)
         counts = np.array([dim.traced for dim in analysis.used_shape(node, 0) or ()])
         # Models add a little to the length, so that rounding down cannot lose a cell.
         spare = np.round(fact.scales * counts - [length.traced for length in lengths], 3)

@@ -17,7 +17,11 @@ from onnxfix._shapes.site import Site
 from onnxfix._sizes.algebra import Kind, Size
 from onnxfix._sizes.dims import Dim
 
-STEPS = (("Pad", "Concat"), ("Reshape",), ("Slice",), ("Reshape",))
+STEPS = (
+    ("Pad", "Concat"),
+    ("Reshape",),
+    ("Slice",),
+)  # where P = T, an exporter may drop the last Reshape
 
 
 @dataclass(frozen=True)

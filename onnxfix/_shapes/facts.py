@@ -71,9 +71,10 @@ class SqueezedAxes:
 
 
 @dataclass(frozen=True)
-class TotalLength:
-    """The `operands` of a GroupQueryAttention over `rows` hold `total` as a constant."""
+class FullLengths:
+    """Constant operands of a fused attention say that each of its `rows` is `total` long."""
 
     total: Dim
     rows: Dim
-    operands: list[int]
+    offsets: dict[int, int]  # by operand, what it holds less `total`
+    by_row: list[int]  # the operands with an element for each row

@@ -148,6 +148,33 @@ def rotation_after_a_cache(past=6):
     return graph(f"float[1,2,8] x, float[1,{past},8] k", body, at=[past], **tables)
 
 
+def square_shift(seq=12):
+    body = """t = Transpose(x)  s = MatMul(x, t)  p = Pad(s, front)  v = Reshape(p, skewed)
+        y = Slice(v, one, end)"""
+    return graph([seq, 4], body, front=[0, 1, 0, 0], skewed=[seq + 1, seq], one=[1], end=[END])
+
+
+def tiled_grid(height=16, width=16):
+    body = 'p = Resize(grid, "", twice)  t = Tile(p, counts)  y = Add(x, t)'
+    stored = {"twice": np.float32([1, 1, 2, 2]), "counts": [1, 1, height // 4, width // 4]}
+    return graph([1, 3, height, width], body, grid=weights(1, 3, 2, 2), **stored)
+
+
+def attention_by_length(batch=1, seq=12):
+    body = "y = com.microsoft.Attention<num_heads=2>(x, w, b, n)"
+    return graph([batch, seq, 8], body, w=weights(8, 24), b=weights(24), n=np.int32([seq] * batch))
+
+
+def gain_after_attention(seq=10):
+    body = "t = Transpose(x)  s = MatMul(x, t)  a = Softmax(s)  m = MatMul(a, x)  y = Mul(m, gain)"
+    return graph([seq, 4], body, gain=0.1)
+
+
+def mean_with_a_gain(seq=10):
+    body = "s = ReduceSum(x, zero)  m = Mul(s, share)  y = Mul(m, gain)"
+    return graph([seq, 4], body, zero=[0], share=1 / seq, gain=0.1)
+
+
 def sinusoids(rows):
     angles = np.arange(rows)[:, None] / 50.0 ** (np.arange(2) / 2)
     return np.concatenate([np.sin(angles), np.cos(angles)], axis=1)
@@ -179,6 +206,9 @@ FIRES = [
     (subsampled_mask, "folded-constant"),
     (grouped_attention, "baked-size"),
     (grouped_attention_of_two_rows, "baked-size"),
+    (square_shift, "baked-reshape"),
+    (attention_by_length, "baked-size"),
+    (mean_with_a_gain, "size-in-scalar"),
     (fused_rotation, "folded-constant"),
     (rotation_after_a_cache, "baked-index"),
 ]

@@ -146,3 +146,53 @@ def test_declared_axes_that_are_pinned_to_what_the_graph_needs_are_numbers():
     fixed, report = onnxfix.repair_with_report(model, shapes={"a": {1: 5}, "b": {1: 3}})
     assert (report.outcome, dims(fixed.graph.input[0])) == ("repaired", ["n", 5])
     assert_answers(fixed, feed(fixed, n=4), run(model, feed(fixed, n=4)))
+
+
+def test_pins_that_only_keep_a_product_are_repaired():
+    body = "v = Reshape(x, image)  y = ReduceMax(v, one)"
+    model = graph(["h", "w"], body, "float[p,1] y", image=[4, 6], one=[1])
+    fixed = onnxfix.repair(model, shapes={"x": [6, 4]}, traced={"h": 4, "w": 6}, batch="none")
+    x = weights(6, 4)
+    assert_answers(fixed, {"x": x}, [x.max(1, keepdims=True)])
+
+
+def test_an_odd_output_shape_with_same_padding_comes_from_half_of_it_rounded_up():
+    def build(seq, length):
+        body = (
+            f'y = ConvTranspose<strides=[2], auto_pad="SAME_UPPER", output_shape=[{length}]>(x, w)'
+        )
+        return graph([1, 2, seq], body, "float[1,2,n] y", w=weights(2, 2, 3))
+
+    fixed, truth = onnxfix.repair(build("seq", 15)), build(11, 21)
+    assert_answers(fixed, feed(truth), run(truth, feed(truth)))
+
+
+def test_a_deconvolution_that_restores_a_length_takes_only_its_remainder():
+    fixed, _ = assert_repaired(models.deconvolution)
+    with pytest.raises(Exception, match="onnxfix requires"):
+        run(fixed, feed(fixed, batch=1, height=9, width=8))
+
+
+def test_a_gain_after_a_softmax_is_left_as_it_is():
+    assert "size-in-scalar" not in codes(assert_repaired(models.gain_after_attention)[1])
+
+
+def test_a_divisor_that_equals_the_volume_of_the_input_is_suspect():
+    model = graph([1, 3, 16, 20], "y = Div(x, n)", n=960.0)
+    report = onnxfix.repair_with_report(model, shapes={"x": [1, 3, "height", "width"]})[1]
+    assert codes(report, "suspect") == {"size-in-scalar"}
+
+
+def test_an_answer_that_fits_two_readings_verifies_neither():
+    def build(seq=4):
+        body = "a, b = Split<axis=1>(x, parts)  t = Relu(a)  y = Concat<axis=1>(t, b)"
+        return graph([1, seq], body, parts=[2, seq - 2])
+
+    x = np.abs(weights(1, 9))
+    options = {"shapes": {"x": [1, "seq"]}, "inputs": {"x": x}, "expect": {"y": x}}
+    (axis,) = onnxfix.repair_with_report(build(), **options)[1].axes
+    assert axis.evidence == "inferred" and "also fit" in axis.reason
+
+
+def test_a_doubled_grid_that_is_then_tiled_is_not_taken_to_follow_the_image():
+    assert "frozen-scale" not in codes(refusal(models.tiled_grid)[1], "found", "assumed")

@@ -109,7 +109,7 @@ REPAIRS = {
     "whole-map-pool": (lengths.pool_over_the_map, lengths.pool_with_a_window),
     "same-padding": (lengths.same_padding, lengths.even_padding),
     "baked-index": (lengths.last_step, lengths.first_step),
-    "size-in-scalar": (lengths.mean_by_division, lengths.scalar_that_equals_the_length),
+    "size-in-scalar": (lengths.mean_by_division, held.scaled_scores),
     "constant-branches": (
         lambda batch=1: branch("Identity(yes)", batch),
         lambda batch=1: branch("Identity(switch)", batch),

@@ -9,7 +9,7 @@ import onnxfix
 
 
 class Centred(nn.Module):
-    """Its rows mix, so only the exported module can vouch for another batch."""
+    """Only the exported module can vouch for another length."""
 
     def forward(self, x, factor, *, shift):
         return (x - x.mean(0)) * factor + shift
@@ -28,7 +28,7 @@ def test_the_exported_module_is_the_reference(dynamic):
         ("verified", "the reference")
     ] * 2
     _, alone = onnxfix.repair_with_report(dynamic.model)
-    assert {axis.evidence for axis in alone.axes} == {"inferred"}
+    assert [axis.evidence for axis in alone.axes if not axis.batch] == ["inferred"]
 
 
 def test_the_callers_reference_comes_first(dynamic):

@@ -1,4 +1,4 @@
-"""Numbers that equal the traced size of an input's axis, where nothing else speaks for a link."""
+"""Numbers that equal an input's traced length or volume, where nothing else speaks for a link."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from onnxfix._families import BROADCASTING, REDUCTIONS
 from onnxfix._passes.scalars.forms import ONE, Form, Match, Reading, constant, is_uniform
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._shapes.indices import index_uses
-from onnxfix._sizes.algebra import Size
+from onnxfix._sizes.algebra import Size, product
 
 ARITHMETIC = (*BROADCASTING, "Clip")
 LEAST = 7  # smaller numbers are everywhere
@@ -22,7 +22,13 @@ PIXEL_PEAK = 255
 def find(analysis: ShapeAnalysis) -> Iterator[Match]:
     binding, indices = analysis.reading.binding, index_uses(analysis)
     axes = [s for s in binding.symbols.values() if s.recorded and s is not binding.batch]
-    sizes = [Size.of(symbol) for symbol in axes if symbol.traced >= LEAST]
+    shapes = ([dim.size for dim in shape or ()] for shape in binding.inputs.values())
+    counts = (product(shape[k:]) for shape in shapes for k in range(len(shape)))
+    sizes = [
+        size
+        for size in dict.fromkeys([*map(Size.of, axes), *counts])
+        if size.symbols and set(size.symbols) <= set(axes) and size.traced >= LEAST
+    ]
     for node in analysis.nodes if sizes else ():
         for index in _operands(analysis, node):
             array = constant(analysis, node, index)
@@ -32,7 +38,7 @@ def find(analysis: ShapeAnalysis) -> Iterator[Match]:
             forms = [
                 Form(size - less, ONE, sure and not less and not analysis.is_fixed(size.traced))
                 for size in sizes
-                for less in (0, 1)
+                for less in ((0, 1) if size.symbol else (0,))
                 if (size - less).traced != PIXEL_PEAK or not less
             ]
             forms += [form.inverse() for form in forms if node.op_type == "Mul"]

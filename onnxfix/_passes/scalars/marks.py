@@ -53,15 +53,25 @@ def find(analysis: ShapeAnalysis, edited: Container[str]) -> Iterator[Match]:
             if reach > 0
         }
         fresh = sources.get(node, [])
+        if any(mark.how is How.DOT for mark in fresh) and _is_weighted_mean(node, edited):
+            fresh = []
         yield from _examine(analysis, node, list(own), sources)
-        if key(node) in edited and node.op_type == "Div":  # a sum is divided only once
-            own = {mark: reach for mark, reach in own.items() if mark.how != How.SUM}
+        if key(node) in edited and node.op_type in ("Div", "Mul"):  # a sum is divided only once
+            own = {m: reach for m, reach in own.items() if m.how not in (How.SUM, How.DOT)}
         sums = [m.size for m in own if m.how == How.SUM and m not in fresh]
         fresh = fresh + [Mark(m.size * s, How.SUM) for m in fresh if m.how == How.SUM for s in sums]
         if own or fresh:
             # Only the indices of a TopK are positions.
             for value in node.outputs[1:] if node.op_type == "TopK" else node.outputs:
                 marks[value] = own | {mark: REACH[mark.how] for mark in fresh}
+
+
+def _is_weighted_mean(product_: ir.Node, edited: Container[str]) -> bool:
+    """Whether an operand of a product was normalised already, by a Softmax or by the length."""
+    near = list(product_.predecessors())
+    for _ in range(AHEAD):
+        near += [p for node in near if node.op_type in SCALING for p in node.predecessors()]
+    return any(node.op_type == "Softmax" or key(node) in edited for node in near)
 
 
 def _count(analysis: ShapeAnalysis, node: ir.Node) -> Size | None:

@@ -52,11 +52,11 @@ class Spread:
     length: int
 
     @property
-    def sources(self) -> tuple[int | None, int | None]:
+    def sources(self) -> tuple[int, int | None]:
         """The input lengths that give this one with SAME padding, and with the node's pads."""
         window = self.window
         room = self.length + window.before + window.after - window.span.traced - self.extra
-        same = None if self.length % window.stride else self.length // window.stride
+        same = -(-self.length // window.stride)
         return same, None if room % window.stride or room < 0 else room // window.stride + 1
 
 
@@ -155,11 +155,12 @@ def _to_stated_length(op: Site, spread: Spread) -> Size:
     if op.repairing:
         return (dim.size - dim.traced) * window.stride + spread.length
     same, as_padded = spread.sources
-    stated = window.before or window.after or op.attr("auto_pad") == "VALID"
-    likely = (as_padded if stated and not is_same(op) else same) or as_padded or same
+    uneven = spread.length % window.stride
+    stated = window.before or window.after or op.attr("auto_pad") == "VALID" or uneven
+    likely = as_padded if as_padded and stated and not is_same(op) else same
     recorded = all(symbol.recorded for symbol in dim.size.symbols)
     op.note(Unenforced())
-    op.equal(dim, dim.traced if recorded else likely or -(-spread.length // window.stride))
+    op.equal(dim, dim.traced if recorded else likely)
     return Size.of(spread.length)
 
 
