@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from typing import Any, TypeVar, Unpack, overload
 
 import onnx
@@ -47,7 +46,7 @@ def repair_with_report(
 def repair_with_report(model: Model, **options: Unpack[Keywords]) -> tuple[Model, Report]: ...
 def repair_with_report(model: Any, **options: Unpack[Keywords]) -> tuple[Any, Report]:
     """Like `repair`, and also return what was found, changed and checked."""
-    if _is_program(model):
+    if _driver.is_program(model):
         from onnxfix.torch._program import repair_program
 
         return repair_program(model, options)
@@ -61,7 +60,7 @@ def repair_file(source: Path, destination: Path, **options: Unpack[Keywords]) ->
 
 def diagnose(model: Any, **options: Unpack[Keywords]) -> Report:
     """Report every fault of `model`, and change nothing. Faults are no error here."""
-    return check(model.model if _is_program(model) else model, Options.of(options))
+    return check(model, Options.of(options))
 
 
 def write_repair(
@@ -74,13 +73,12 @@ def write_repair(
     if not isinstance(destination, str | os.PathLike):
         raise InputError(f"the destination must be a path, not {type(destination).__name__}")
     check_destination(destination)
-    with _driver.open_model(source, options) as document:
-        for path in filter(None, (destination, report_path)):
-            document.protect_weights(path)
-        fixed, report = _driver.repair(document, options, progress)
+    destinations = [destination, *filter(None, [report_path])]
+    with _driver.attempted(source, options, False, progress, destinations) as result:
+        fixed = _driver.repaired(result)
         progress("saving")
-        document.save(fixed, destination)
-    return report
+        result.document.save(fixed, destination)
+    return result.report
 
 
 def check(
@@ -89,12 +87,6 @@ def check(
     progress: _driver.Progress = _driver.quiet,
     report_path: Path | None = None,
 ) -> Report:
-    with _driver.open_model(model, options) as document:
-        if report_path is not None:
-            document.protect_weights(report_path)
-        return _driver.run(document, options, True, progress)[1]
-
-
-def _is_program(model: object) -> bool:
-    exporter = sys.modules.get("torch.onnx")
-    return exporter is not None and isinstance(model, exporter.ONNXProgram)
+    destinations = [] if report_path is None else [report_path]
+    with _driver.attempted(model, options, True, progress, destinations) as result:
+        return result.report

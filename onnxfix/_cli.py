@@ -27,6 +27,7 @@ EPILOG = """\
 examples:
   onnxfix in.onnx out.onnx
   onnxfix in.onnx out.onnx --shape pixels:batch,3,height,width
+  onnxfix small.onnx out.onnx --also medium.onnx --also large.onnx
   onnxfix in.onnx --check
 
 exit status: 0 written (--check: no faults), 1 refused (--check: faults), 2 bad input"""
@@ -67,7 +68,13 @@ def _parser() -> argparse.ArgumentParser:
         dest="shapes",
         action="append",
         metavar="NAME:D0,D1,...",
-        help="the shape an input should accept; each dim a number, a name, or such as 16*h",
+        help="the shape an input should accept; each dim a number, a name, 16*h or past+1",
+    )
+    add(
+        "--also",
+        action="append",
+        metavar="FILE.onnx",
+        help="another export of the model, at other sizes; it answers questions, and checks",
     )
     add(
         "--range",

@@ -30,6 +30,7 @@ class Keywords(TypedDict, total=False):
     """The keyword arguments of `repair`; docs/reference.md explains each."""
 
     shapes: Mapping[str, ShapeSpec] | None
+    also: Sequence[Any] | None
     ranges: Mapping[str, Range] | None
     traced: Mapping[str, int] | None
     batch: str | None
@@ -68,6 +69,7 @@ class Options:
     """Checked options. What can only be checked against a model is checked in `request`."""
 
     shapes: Mapping[str, ShapeSpec] = field(default_factory=dict)
+    also: Sequence[Any] = ()  # other exports of the model
     ranges: Mapping[str, Range] = field(default_factory=dict)
     traced: Mapping[str, int] = field(default_factory=dict)
     batch: str | None = None
@@ -85,7 +87,10 @@ class Options:
     ir_version: int | None = None
     rules: Iterable[Any] = ()  # of onnxscript's rewriter
     budget: Budget = field(default_factory=Budget)
-    reference_name: str = "the reference"  # in the report; not a keyword
+    # The rest are no keywords.
+    reference_name: str = "the reference"  # in the report
+    also_traced: Sequence[Mapping[str, int]] = ()  # `traced` for each of `also`
+    default_batch: bool = False  # `shapes` is not the user's, so a batch is yet to be freed
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Options:
@@ -100,6 +105,8 @@ class Options:
             )
         if isinstance(given.get("custom_ops"), str | os.PathLike):
             given["custom_ops"] = [given["custom_ops"]]
+        if not isinstance(given.get("also", ()), list | tuple):
+            given["also"] = [given["also"]]
         return cls(**given, budget=Budget(**limits))
 
     def __post_init__(self) -> None:
@@ -120,6 +127,9 @@ class Options:
             _check_option(name, fine, "must be a number of 0 or more")
         _check_option("require", self.require in (None, "verified"), "takes only 'verified'")
         _check(self.verify or not self.require, "'verified' cannot be required without the checks")
+        _check_option(
+            "also", self.verify or not self.also, "runs the exports, so it needs the checks"
+        )
         paired = self.expect is None or self.inputs is not None
         _check_option("expect", paired, "needs the inputs it is for")
         _check(self.reference is None or callable(self.reference), "reference must be a function")
@@ -155,7 +165,7 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
 
 
 def parse_dim(spec: object) -> int | Multiple:
-    """A number, a name, or a multiple such as `16*h`."""
+    """A number, a name, or a multiple such as `16*h`. A sum is the name of an axis of its own."""
     text = spec.strip() if isinstance(spec, str) else ""
     number = int(text) if re.fullmatch(_NUMBER, text) else spec
     if is_size(number):
@@ -167,9 +177,12 @@ def parse_dim(spec: object) -> int | Multiple:
     for form in forms:
         if (match := re.fullmatch(form, text)) and int(match["k"] or 1):
             return Multiple(match["n"], int(match["k"] or 1))
+    terms = [parse_dim(term) for term in text.split("+")] if "+" in text else []
+    if any(isinstance(term, Multiple) for term in terms):
+        return Multiple("+".join(map(str, terms)))
     raise InputError(
         f"{spec!r} is not a dim: write a size of 1 or more, a name such as batch, "
-        "or a multiple such as 16*h"
+        "a multiple such as 16*h, or a sum such as past+1"
     )
 
 

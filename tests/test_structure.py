@@ -7,7 +7,18 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 MAKERS = {"Finding", "refused", "fixed", "found", "ask", "refuse"}
-LAYERS = ["_sizes", "_rewrite", "_shapes", "_passes", "_verify", "_driver", "torch", "_api", "_cli"]
+LAYERS = [
+    "_sizes",
+    "_rewrite",
+    "_shapes",
+    "_passes",
+    "_verify",
+    "_exports",
+    "_driver",
+    "torch",
+    "_api",
+    "_cli",
+]
 
 
 def name_of(path):

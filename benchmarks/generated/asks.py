@@ -10,7 +10,7 @@ import onnx
 
 from . import runtime
 from .dims import BATCH, Sizes
-from .export import build
+from .export import build, trace
 from .graph import largest
 from .program import Program
 
@@ -37,6 +37,8 @@ def make(program: Program, model: onnx.ModelProto, mode: str) -> Ask:
     new = random.Random(len(program.graph.nodes)).choice(moved or [traced])
     options: dict[str, Any] = {"shapes": _shapes(program, {n: n for n in free}), "batch": BATCH}
     sizes = [traced, *others]
+    if mode == "exports":
+        options["also"] = [trace(program, at)[0] for at in _further_exports(program)]
     if ask.startswith("reference"):
         options["reference"] = lambda feed: _answer(program, feed)
     if ask == "reference and range":
@@ -54,6 +56,24 @@ def make(program: Program, model: onnx.ModelProto, mode: str) -> Ask:
     if ask == "answer at the traced size":  # in a file that does not say what that size was
         model = _relabelled(model, options.pop("shapes"))
     return Ask(model, options, sizes)
+
+
+def _further_exports(program: Program) -> list[Sizes]:
+    """Two more sizes, drawn with no regard to those that judge. Each length is new in each.
+
+    The batch stays as traced in half of the programs, as it does in a model zoo.
+    """
+    rng, found = random.Random(len(program.graph.nodes) + 1), [program.traced]
+    names = [name for name in program.traced if name != BATCH or rng.random() < 0.5]
+    for _ in range(2):
+        sizes = dict(program.traced)
+        for name in names:
+            every = range(2, largest(name, program.traced[name]) + 1)
+            taken = [n for n in every if program.runs_at({**sizes, name: n})]
+            new = [n for n in taken if all(n != other[name] for other in found)]
+            sizes[name] = rng.choice(new or [sizes[name]])
+        found += [sizes] * (sizes not in found)
+    return found[1:]
 
 
 def _shapes(program: Program, dims: dict[str, Any]) -> dict[str, list[int | str]]:

@@ -65,20 +65,21 @@ def build(program: Program, sizes: Sizes) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=opsets, ir_version=ir_version)
 
 
-def trace(program: Program) -> tuple[onnx.ModelProto, str | None]:
+def trace(program: Program, sizes: Sizes | None = None) -> tuple[onnx.ModelProto, str | None]:
     """The file that a user would bring, and the optimiser that it went through."""
-    model = build(program, program.traced)
+    sizes = sizes or program.traced
+    model = build(program, sizes)
     if program.style.annotated:
         model = onnx.shape_inference.infer_shapes(model)
     optimiser = program.style.optimiser
     if optimiser is None:
         return model, None
-    feed = program.feed(program.traced)
+    feed = program.feed(sizes)
     expected = runtime.run(model, feed)
     # An optimiser that is missing, fails or changes the answers is not what is being tested.
     with contextlib.suppress(Exception):
         with contextlib.redirect_stdout(io.StringIO()):
-            optimised = _optimise(build(program, program.traced), optimiser)
+            optimised = _optimise(build(program, sizes), optimiser)
         onnx.checker.check_model(optimised, full_check=True)
         if runtime.difference(runtime.run(optimised, feed), expected) is None:
             return optimised, optimiser

@@ -14,7 +14,7 @@ from .dims import BATCH, Sizes
 from .export import build
 from .program import Program
 
-MODES = ("batch", "all")
+MODES = ("batch", "all", "exports")
 VERDICTS = ("right", "limited", "refused", "broken", "crash", "wrong", "misverified")
 
 
@@ -29,7 +29,7 @@ class Outcome:
 
 
 def modes_of(program: Program) -> Sequence[str]:
-    """Without a second axis the two modes would be the same trial."""
+    """Without a second axis the modes would be the same trial."""
     return MODES if len(program.traced) > 1 else MODES[:1]
 
 

@@ -1,13 +1,6 @@
 """The order of a repair: survey the model, run the passes, check at new sizes, hand over."""
 
-from onnxfix._driver.run import (
-    Progress,
-    open_loop,
-    open_model,
-    quiet,
-    repair,
-    repair_in_memory,
-    run,
-)
+from onnxfix._driver.run import Progress, quiet
+from onnxfix._driver.sources import attempted, is_program, repair_in_memory, repaired
 
-__all__ = ["Progress", "open_loop", "open_model", "quiet", "repair", "repair_in_memory", "run"]
+__all__ = ["Progress", "attempted", "is_program", "quiet", "repair_in_memory", "repaired"]

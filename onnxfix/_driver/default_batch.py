@@ -41,9 +41,12 @@ def _candidates(search: Search) -> Iterator[Request]:
     if not values:
         return
     lead = max(values, key=lambda value: min(len(value.shape or ()), 2))
+    terms = search.survey.request.inputs[lead.name or ""] or ()
+    if not isinstance(terms[0], int) or NAME in search.survey.request.axes:
+        return
     first = _request(search.survey.request, values, lead, 0)
     mixers = search.mixers(first)
-    if mixers and len(lead.shape or ()) > 2:
+    if mixers and len(terms) > 2 and isinstance(terms[1], int):
         second = _request(search.survey.request, values, lead, 1)
         if not search.mixers(second):
             yield second
@@ -66,4 +69,6 @@ def _request(request: Request, values: list[ir.Value], lead: ir.Value, axis: int
         if found := [a for a in order if a < len(terms) and terms[a] == rows]:
             terms[found[0]] = Multiple(NAME)
             inputs[value.name or ""] = tuple(terms)
-    return replace(request, inputs=inputs, axes={NAME: FreeAxis(False, rows)}, batch=NAME)
+    return replace(
+        request, inputs=inputs, axes={NAME: FreeAxis(False, rows), **request.axes}, batch=NAME
+    )

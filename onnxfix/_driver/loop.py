@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,6 +23,7 @@ from onnxfix._rewrite.tidy import name_everything
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.request import Request
 from onnxfix._shapes.walk import Recogniser
+from onnxfix._verify import expressions
 from onnxfix._verify.baseline import ORIGINAL, BaselineRun, Verdict, check_early_pass
 from onnxfix._verify.failures import check_failed
 from onnxfix._verify.job import Job
@@ -137,7 +139,8 @@ class PassLoop:
         def analyse(recognisers: Sequence[Recogniser]) -> ShapeAnalysis:
             return shared or self.job.analyse(model, seen, None, recognisers)
 
-        context = Context(model, self.goal, choices, self.guards, analyse)
+        evaluate = functools.partial(expressions.evaluate, self.job.runner.runtime, model)
+        context = Context(model, self.goal, choices, self.guards, analyse, evaluate)
         rewrites = [(one, one.plan(context)) for one in passes]
         findings = [finding for _, rewrite in rewrites for finding in rewrite.findings]
         return Plan(rewrites, [*findings, *choices.findings.values()])

@@ -13,6 +13,7 @@ from onnxfix._graphs import dims_of, real_inputs
 from onnxfix._options import Multiple, Options, ShapeSpec, parse_dim, unknown
 from onnxfix._results import Dims, listed
 from onnxfix._shapes.request import FreeAxis, Request, Term
+from onnxfix._sizes.algebra import Kind, Size, Symbol
 
 ANONYMOUS = (None, "", "?", "None", "-1", "*")
 
@@ -49,7 +50,7 @@ def read_request(model: ir.Model, options: Options) -> Request:
         for name, value in results.items()
     }
     request = Request(inputs, axes, None, outputs, frozenset(options.shapes).intersection(results))
-    request = _with_traced(request, options)
+    request = _with_sums(_with_traced(request, options), options)
     return replace(request, batch=_batch(request, options.batch))
 
 
@@ -144,16 +145,35 @@ def _with_traced(request: Request, options: Options) -> Request:
     return request.with_axes(traced=options.traced)
 
 
+def _with_sums(request: Request, options: Options) -> Request:
+    """An axis that `--shape` calls `past+1` follows from `past`."""
+    specs = (s.values() if isinstance(s, Mapping) else s for s in options.shapes.values())
+    asked = {str(parse_dim(dim)) for spec in specs for dim in spec}
+    symbols = {n: Symbol(n, Kind.FREE, axis.size) for n, axis in request.axes.items()}
+    follows = {}
+    for name in (name for name in request.axes if "+" in name and name in asked):
+        terms, total = [parse_dim(term) for term in name.split("+")], Size.of(0)
+        for term in terms:
+            if isinstance(term, Multiple) and term.name not in symbols:
+                raise InputError(f"{name}: {unknown('free axis', term.name, request.axes)}")
+            total += term if isinstance(term, int) else Size.of(symbols[term.name]) * term.factor
+        traced = request.axes[name].traced
+        if traced and all(s.traced for s in total.symbols) and traced != total.traced:
+            raise InputError(f"{name} is {total.traced} in this file, and that axis has {traced}")
+        follows[name] = total
+    return request.with_axes(follows=follows)
+
+
 def _batch(request: Request, given: str | None) -> str | None:
     if given is not None:
         if given != "none" and given not in request.axes and (given != "batch" or request.axes):
             raise InputError(unknown("free axis", given, request.axes))
         return given if given in request.axes else None
     leading = [terms[0] for terms in request.inputs.values() if terms]
-    names = [name for name in request.axes if "batch" in name.lower()]
+    names = [name for name in request.independent if "batch" in name.lower()]
     names += [term.name for term in leading if isinstance(term, Multiple) and term.factor == 1]
     names += [name for name, axis in request.axes.items() if axis.pin and axis.traced == 1]
-    return next(iter(names), None)
+    return next((name for name in names if name in request.independent), None)
 
 
 def batch_is_named(request: Request, options: Options) -> bool:

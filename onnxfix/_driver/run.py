@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
-import onnx
 import onnx_ir as ir
 
-from onnxfix._driver import default_batch, handover, survey
+from onnxfix._driver import default_batch, further_export, handover, survey
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.request import read_request
 from onnxfix._driver.search import Delivery, Search
@@ -23,16 +20,16 @@ from onnxfix._graphs import dims_of
 from onnxfix._options import Options, unknown
 from onnxfix._passes import caller_rules, dropped_default, hidden_trace
 from onnxfix._passes.base import Goal
-from onnxfix._report import RepairError, Report
+from onnxfix._report import Report
 from onnxfix._results import Finding, Outcome
 from onnxfix._rewrite.tidy import name_everything
+from onnxfix._shapes.request import Request
 from onnxfix._verify.compare import Tolerance
 from onnxfix._verify.examples import read_examples, with_example_ranks
 from onnxfix._verify.job import Job
 from onnxfix._verify.runner import Runner
 from onnxfix._verify.runtime import Runtime
 
-logger = logging.getLogger("onnxfix")
 Progress = Callable[[str], None]
 SURELY_LOADED = 10  # every supported runtime takes this IR version
 
@@ -41,43 +38,25 @@ def quiet(step: str) -> None:
     pass
 
 
-def open_model(model: Any, options: Options) -> Document:
-    if not isinstance(model, str | os.PathLike | onnx.ModelProto | ir.Model):
-        kinds = "a ModelProto, an ir.Model, an ONNXProgram or a path"
-        raise InputError(f"the model must be {kinds}, not {type(model).__name__}")
-    return Document(model, options.budget)
-
-
-def repair_in_memory(model: Any, options: Options) -> tuple[Any, Report]:
-    """An `ir.Model` for an `ir.Model`, and a `ModelProto` for anything else."""
-    with open_model(model, options) as document:
-        fixed, report = repair(document, options)
-        return (document.to_ir if isinstance(model, ir.Model) else document.to_proto)(fixed), report
-
-
-def repair(
-    document: Document, options: Options, progress: Progress = quiet
-) -> tuple[ir.Model, Report]:
-    """Like `run`, but a refusal raises `RepairError`."""
-    model, report = run(document, options, False, progress)
-    if model is None:
-        raise RepairError(str(report), report)
-    logger.info("%s", report)
-    return model, report
-
-
 def run(
     document: Document, options: Options, check_only: bool = False, progress: Progress = quiet
 ) -> tuple[ir.Model | None, Report]:
     """The repaired model, or None if the repair was refused or only a diagnosis was wanted."""
     with open_loop(document, options, progress) as loop:
-        model, report = _repair(document.model, loop.fork(), check_only)
-        doubted = [f for f in suspects(report.findings) if f.code == hidden_trace.CODE]
-        if model is None and doubted and loop.job.has_truth:  # the suspects may be what it refutes
-            assume = {**options.assume, **{f.id or "": hidden_trace.TRACED for f in doubted}}
-            again = loop.fork(options=replace(options, assume=assume))
-            second = _repair(document.model, again, check_only)
-            model, report = (model, report) if second[0] is None else second
+        return run_loop(document, loop, check_only)
+
+
+def run_loop(
+    document: Document, loop: PassLoop, check_only: bool
+) -> tuple[ir.Model | None, Report]:
+    options = loop.goal.options
+    model, report = _repair(document.model, loop.fork(), check_only)
+    doubted = [f for f in suspects(report.findings) if f.code == hidden_trace.CODE]
+    if model is None and doubted and loop.job.has_truth:  # the suspects may be what it refutes
+        assume = {**options.assume, **{f.id or "": hidden_trace.TRACED for f in doubted}}
+        again = loop.fork(options=replace(options, assume=assume))
+        second = _repair(document.model, again, check_only)
+        model, report = (model, report) if second[0] is None else second
     if not check_only:
         return model, report
     outcome: Outcome = "faulty" if report.faults else "unchanged"
@@ -86,11 +65,11 @@ def run(
 
 @contextlib.contextmanager
 def open_loop(
-    document: Document, options: Options, progress: Progress = quiet
+    document: Document, options: Options, progress: Progress = quiet, request: Request | None = None
 ) -> Iterator[PassLoop]:
     """A loop over a copy of the document's model, with a runtime for its checks."""
     model = document.model.clone()
-    request = read_request(model, options)
+    request = request or read_request(model, options)
     examples = read_examples(model, request, options)
     libraries = [os.fspath(path) for path in options.custom_ops]
     with Runtime(document.weights_folder, options.budget, libraries) as runtime:
@@ -111,25 +90,27 @@ def _repair(
     try:
         found = survey.establish(start, caller_rules.passes(options.rules))
     except RefusalError as refusal:
-        return None, _refused(refusal, start.findings)
+        return None, refused_report(refusal, start.findings)
     start.findings += found.findings
     start.goal = replace(start.goal, suspects=suspects(found.findings), disputed=found.disputed)
     search, request, delivery = Search(start, found), found.request, None
     shaped = set(options.shapes) - request.required
-    if not (request.axes or shaped or options.keep_static or options.batch == "none"):
+    open_ = request.batch is None if options.default_batch else not (request.axes or shaped)
+    if open_ and not (options.keep_static or options.batch == "none"):
         delivery = default_batch.free(search, check_only)
     try:
         delivered = delivery if isinstance(delivery, Delivery) else search.deliver(request)
         delivered = handover.pin_axes(delivered)
     except RefusalError as refusal:
-        suggestion = () if check_only else search.suggest(request)
-        return None, _refused(refusal, start.findings, suggestion)
+        suggestion = () if check_only or start.job.exports else search.suggest(request)
+        earlier = [*start.findings, *further_export.advise(refusal.findings, request, start.job)]
+        return None, refused_report(refusal, earlier, suggestion)
     delivered.loop.findings += [delivery] if isinstance(delivery, Finding) else []
     _check_assumptions(options, (*start.findings, *delivered.loop.findings))
     return handover.finish(original, start, delivered)
 
 
-def _refused(
+def refused_report(
     refusal: RefusalError, earlier: Sequence[Finding], suggestion: tuple[str, ...] = ()
 ) -> Report:
     loop = "--loop-batch runs the model once for each row" if "--loop-batch" in suggestion else None

@@ -6,6 +6,7 @@ AveragePool(x[N,C,12], kernel=4, stride=4)  ->  ReduceMean(Reshape(x, [N, C, 3, 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
@@ -18,9 +19,11 @@ from onnxfix._rewrite.expr import (
     sizes,
 )
 from onnxfix._rewrite.pattern import Builder, PatternRule
-from onnxfix._shapes.analysis import ShapeAnalysis
-from onnxfix._shapes.ops.windows import POOLS, Sliding, Window
+from onnxfix._shapes.analysis import How, ShapeAnalysis
+from onnxfix._shapes.ops.windows import POOLS, Sliding, Window, pooled, windows_of
+from onnxfix._shapes.site import Site
 from onnxfix._sizes.algebra import Kind, Size
+from onnxfix._sizes.dims import Dim
 
 RESIZED_WITHIN = 8  # nodes between a pool and a Resize that undoes it
 
@@ -38,10 +41,43 @@ class PoolToCells(PatternRule[Sequence[Size | int]]):
         return op.node(reduction_of(node), cells, axes=inside, keepdims=0)
 
 
+@dataclass(frozen=True)
+class Cells:
+    """The fact that the kernel of a pool follows these windows' axes in the other exports."""
+
+    windows: list[Window]
+
+
+def recognise(op: Site) -> bool:
+    node = op.node
+    if node.op_type not in ("MaxPool", "AveragePool") or node.domain or len(op.results) > 1:
+        return False
+    kernels = op.analysis.others.attributes(node, "kernel_shape")
+    if all(list(kernel) == list(op.attr("kernel_shape")) for _, kernel in kernels):
+        return False
+    if not _tiles(windows := windows_of(op)):
+        return False
+    op.note(Cells(windows))
+    op.across((window.dim for window in windows), How.MEAN)
+    pooled(op, [Dim.of(window.dim.traced // window.stride) for window in windows])
+    return True
+
+
+def _tiles(windows: list[Window]) -> bool:
+    return not any(
+        w.span != w.stride or w.before or w.after or w.dim.traced % w.stride for w in windows
+    )
+
+
 def plan(context: Context) -> Rewrite:
     rewrite, analysis = Rewrite(), context.analysis
+    for node, cells in analysis.facts(Cells).items():
+        _make_adaptive(analysis, rewrite, node, cells.windows)
     for node, fact in analysis.facts(Sliding).items():
         if node.op_type not in POOLS or not _may_be_adaptive(analysis, node, fact.windows):
+            continue
+        sizes_ = (analysis.solver.size(window.dim.size) for window in fact.windows)
+        if analysis.others.attributes(node, "strides") and any(map(analysis.others.tell, sizes_)):
             continue
         message = "a pool whose result is resized back may have been adaptive"
         # Only a plain maximum or mean can be written as a reduction.
@@ -56,7 +92,7 @@ def _may_be_adaptive(analysis: ShapeAnalysis, node: ir.Node, windows: list[Windo
     free = [w for w in windows if analysis.solver.size(w.dim.size).has(Kind.FREE)]
     if not any(w.stride > 2 and all(s.recorded for s in w.dim.size.symbols) for w in free):
         return False
-    if any(w.span != w.stride or w.before or w.after or w.dim.traced % w.stride for w in windows):
+    if not _tiles(windows):
         return False
     frontier = {node}
     for _ in range(RESIZED_WITHIN):
@@ -80,4 +116,4 @@ def _make_adaptive(
     rewrite.found("adaptive-pool", node, "an adaptive pool became a kernel", kernel, listed(cells))
 
 
-PASS = Pass("adaptive-pool", plan)
+PASS = Pass("adaptive-pool", plan, recognise=recognise)

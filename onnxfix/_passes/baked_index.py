@@ -61,6 +61,11 @@ def plan(context: Context) -> Rewrite:
     return rewrite
 
 
+def _is_read(analysis: ShapeAnalysis, node: ir.Node, index: int, size: Size) -> bool:
+    """Whether other exports show if the operand follows `size`. `moved_constant` then has it."""
+    return analysis.others.have(node, index) and analysis.others.tell(size)
+
+
 def _rescale(
     analysis: ShapeAnalysis, rewrite: Rewrite, node: ir.Node, index: int, dims: list[Dim]
 ) -> None:
@@ -69,6 +74,8 @@ def _rescale(
     if value is None or not value.any() or not all(dim.static for dim in shape):
         return
     for stride in (stride for dim in dims for stride in strides(dim)):
+        if _is_read(analysis, node, index, stride):
+            continue
         scales = node.op_type == "Mul" and value.size == 1 and value.item() == stride.traced
         offsets = node.op_type == "Add" and value.size > 1 and not np.any(value % stride.traced)
         if scales or offsets:
@@ -111,10 +118,16 @@ def _anchor(
     """Decide whether fixed positions count from the start of a free axis or from its end."""
     node, dim = indexing.node, analysis.solver.resolve(indexing.dim)
     size, whole, batch = dim.size, dim.traced, analysis.reading.batch
-    if batch is not None and size.atoms & batch.atoms:
+    if (
+        batch is not None
+        and size.atoms & batch.atoms
+        and not _is_read(analysis, node, indexing.index, batch)
+    ):
         message = f"rows {listed(positions[:8])} of {size} are picked by number"
         advice = "keep the batch at its traced size, or run each row alone with --loop-batch"
         choices.refuse("rows-by-number", node, message, advice)
+        return
+    if _is_read(analysis, node, indexing.index, size):
         return
     forward = positions[positions >= 0]
     head = dim.parts[0].traced if dim.parts and dim.parts[0].static else 0
@@ -157,6 +170,8 @@ def _after_cache(
     if not rotary and analysis.operand(indexing.node, 0).origin is not Origin.CONSTANT:
         return
     for past, new in cached:
+        if _is_read(analysis, indexing.node, indexing.index, past):
+            continue
         count = 1 if rotary and table.ndim < 2 else new.number  # a lone id is that of the first
         if count is not None and np.array_equal(np.unique(table), past.traced + np.arange(count)):
             _offset(analysis, rewrite, indexing, past - past.traced)

@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfix._findings import REPORT_IT, Choices
 from onnxfix._options import Options
 from onnxfix._results import Dims, Finding
 from onnxfix._rewrite.edits import Guard, Rewrite
+from onnxfix._rewrite.expr import Expr
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.request import Request
 from onnxfix._shapes.walk import Recogniser
+from onnxfix._sizes.fitting import At
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Context:
     guards: Sequence[Guard]  # that earlier passes asked for
     # Analyses the model, with any further recognisers. With none, the result is shared.
     analyse: Callable[[Sequence[Recogniser]], ShapeAnalysis]
+    # The value of an expression at some sizes, or None if the runtime rejects it there.
+    evaluate: Callable[[Expr, At], np.ndarray | None]
 
     @property
     def analysis(self) -> ShapeAnalysis:

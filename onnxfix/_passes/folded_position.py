@@ -20,6 +20,10 @@ def plan(context: Context) -> Rewrite:
             for table, other in (node.inputs, node.inputs[::-1]):
                 assert table is not None and other is not None
                 stored, source = analysis.tensors[table].stored, other.producer()
+                if analysis.others.have(node, node.inputs.index(table)) and analysis.others.tell(
+                    past
+                ):
+                    continue
                 if stored is None or not stored.dtype.is_floating_point():
                     continue
                 first = float(np.asarray(stored.numpy()).flat[0]) if stored.size else 0.0

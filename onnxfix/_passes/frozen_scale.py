@@ -75,6 +75,7 @@ def plan(context: Context) -> Rewrite:
             continue
         if _is_round(fact.scales):
             _ask(context.choices, node)
+        analysis.explained.add((node, 2))
         counts = np.array([dim.traced for dim in analysis.used_shape(node, 0) or ()])
         # Models add a little to the length, so that rounding down cannot lose a cell.
         spare = np.round(fact.scales * counts - [length.traced for length in lengths], 3)

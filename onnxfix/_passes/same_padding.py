@@ -19,6 +19,7 @@ from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.ops.windows import CONVOLUTIONS, POOLS, Sliding, Window, is_same, windows_of
 from onnxfix._shapes.site import Site
 from onnxfix._sizes.algebra import Kind, Size
+from onnxfix._sizes.dims import Dim
 
 CODE = "same-padding"
 
@@ -57,6 +58,11 @@ def _question(op: Site, windows: list[Window]) -> None:
                 windows, dims[2:], pads[2:], pads[len(windows) + 4 :], strict=False
             )
         ]
+    if (same := _read(op, windows, source if padding is not None else None)) is not None:
+        if same:
+            op.note(MaybeSame(windows, same=True))
+            op.assumed_attributes["auto_pad"] = "SAME_UPPER"
+        return
     # tf2onnx writes `pads` for SAME, and leaves the attribute out for VALID.
     converted = op.analysis.model.producer_name in ("tf2onnx", "keras2onnx") and op.attr("pads")
     strided = [w for w in windows if w.stride > 1 and w.span != 1 and not w.dim.static]
@@ -75,6 +81,33 @@ def _question(op: Site, windows: list[Window]) -> None:
         op.note(MaybeSame(strided, same=choice == "same"))
     if choice == "same":
         op.assumed_attributes["auto_pad"] = "SAME_UPPER"
+
+
+def _read(op: Site, windows: list[Window], pad: ir.Node | None) -> bool | None:
+    """Whether the node's own pads are SAME, if the other exports show that."""
+    others, sizes = op.analysis.others, [op.solver.size(window.dim.size) for window in windows]
+    if pad is not None and others.moved(pad, 1):
+        return False  # the Pad gets a formula
+    pads, own = others.attributes(op.node, "pads"), list(op.attr("pads") or ())
+    if not pads or any(size.has(Kind.MAYBE_BAKED, Kind.OPAQUE, Kind.DATA) for size in sizes):
+        return None
+    if not any(window.stride > 1 for window in windows):
+        return None
+    stated = [(at, list(found or ())) for at, found in [({}, own), *pads]]
+    if pad is not None:
+        stated = [
+            (at, [*(w.before for w in windows), *(w.after for w in windows)]) for at, _ in stated
+        ]
+    for at, found in stated:
+        there = (
+            replace(w, dim=Dim.of(s.evaluate(at))) for w, s in zip(windows, sizes, strict=True)
+        )
+        same = [
+            n for side in zip(*(window.same_padding for window in there), strict=True) for n in side
+        ]
+        if same != (found or [0] * len(same)):
+            return False
+    return True if any(found != stated[0][1] for _, found in stated) else None
 
 
 def plan(context: Context) -> Rewrite:

@@ -8,6 +8,7 @@ A number can equal a size by chance, so each match rests on evidence: see `scala
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 
 from onnxfix._findings import Choices
 from onnxfix._passes.base import Context, Pass
@@ -15,6 +16,7 @@ from onnxfix._passes.scalars import grids, loose, marks
 from onnxfix._passes.scalars.forms import Match, is_uniform
 from onnxfix._results import listed
 from onnxfix._rewrite.edits import Rewrite
+from onnxfix._shapes.analysis import ShapeAnalysis
 
 CODE, FIXED = "size-in-scalar", "fixed"
 
@@ -26,8 +28,28 @@ def plan(context: Context) -> Rewrite:
     for match in itertools.chain(*found):
         if (match.node, match.index) not in seen:
             seen.add((match.node, match.index))
-            _decide(context.choices, rewrite, match)
+            if (open_ := _left_open(analysis, match)) is not None:
+                _decide(context.choices, rewrite, open_)
+                analysis.explained.add((match.node, match.index))
     return rewrite
+
+
+def _left_open(analysis: ShapeAnalysis, match: Match) -> Match | None:
+    """The match with the readings that other exports allow, or None if they allow none."""
+    samples = analysis.others.constants(match.node, match.index)
+    readings = [
+        reading
+        for reading in match.readings
+        if all(
+            form is None or form.gives(number, at)
+            for at, array in samples
+            for form, number in zip(reading, array.flat, strict=False)
+        )
+    ]
+    if analysis.others.moved(match.node, match.index):
+        # With several readings or none, a formula is fitted like any other.
+        return replace(match, readings=readings, certain=True) if len(readings) == 1 else None
+    return replace(match, readings=readings) if readings else None
 
 
 def _decide(choices: Choices, rewrite: Rewrite, match: Match) -> None:
@@ -38,14 +60,18 @@ def _decide(choices: Choices, rewrite: Rewrite, match: Match) -> None:
     number = float(array.flat[0])
     shown = f"{number:g}" if is_uniform(array) else listed(f"{n:g}" for n in array.flat)
     symbols = (s for f in itertools.chain(*forms.values()) for s in (f.top * f.bottom).symbols)
-    choice = choices.ask(
-        CODE,
-        node,
-        f"the scalar {shown} equals {' and '.join(readings)} at the traced size",
-        [FIXED, *readings] if match.common else [*readings, FIXED],
-        default=sure[0] if len(sure) == 1 else None,
-        topic=f"input{match.index}" if match.common and len(node.inputs) > 2 else "",
-        suspects=dict.fromkeys(symbol.name for symbol in symbols) if match.common else None,
+    choice = (
+        next(iter(readings))
+        if match.certain
+        else choices.ask(
+            CODE,
+            node,
+            f"the scalar {shown} equals {' and '.join(readings)} at the traced size",
+            [FIXED, *readings] if match.common else [*readings, FIXED],
+            default=sure[0] if len(sure) == 1 else None,
+            topic=f"input{match.index}" if match.common and len(node.inputs) > 2 else "",
+            suspects=dict.fromkeys(symbol.name for symbol in symbols) if match.common else None,
+        )
     )
     if choice != FIXED:
         rewrite.edit(node).operands[match.index] = match.expr(readings[choice])

@@ -16,6 +16,8 @@ def plan(context: Context) -> Rewrite:
     for symbol in dict.fromkeys(symbols):
         if symbol.traced != 1 or not symbol.recorded or Size.of(symbol) == analysis.reading.batch:
             continue
+        if analysis.others.tell(Size.of(symbol)):
+            continue  # their answers will show what vanished
         message = f"{symbol.name} was 1 at export, where a mask or a mean over it vanishes"
         for across in analysis.across:
             size = analysis.solver.size(across.dim.size)

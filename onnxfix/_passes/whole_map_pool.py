@@ -67,6 +67,12 @@ def _covered(op: Site, windows: list[Window]) -> list[int]:
         return []
     if any(a not in covered and (w.span != 1 or w.stride != 1) for a, w in enumerate(windows)):
         return []
+    kernels = op.analysis.others.attributes(op.node, "kernel_shape")
+    if kernels and any(op.analysis.others.tell(w.dim.size) for w in free):
+        pairs = [
+            (kernel[a], windows[a].dim.size.evaluate(at)) for at, kernel in kernels for a in covered
+        ]
+        return covered if all(span == length for span, length in pairs) else []
     # A small kernel may be one more step of downsampling that happened to end at 1.
     small = all(w.span.traced <= 3 and w.stride > 1 for w in free)
     spans = [w.span for w in windows]

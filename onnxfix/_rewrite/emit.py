@@ -16,7 +16,14 @@ from onnxfix._rewrite.expr import Const, Expr, Ref, Result, SizeVector, call, co
 from onnxfix._sizes.algebra import Atom, Size, Symbol
 
 FIRST_OPSET = {"Expand": 8, "Where": 9, "Slice": 10, "Mod": 10, "Range": 11, "GatherND": 11}
-FIRST_OPSET |= {"Min": 12, "Max": 12, "Less": 9, "CastLike": 15}  # for integers, where that matters
+FIRST_OPSET |= {
+    "Min": 12,
+    "Max": 12,
+    "Less": 9,
+    "CastLike": 15,
+    "GreaterOrEqual": 12,
+    "Resize": 13,
+}  # for integers, where that matters
 AXES_AS_INPUT = dict.fromkeys(REDUCTIONS, 18) | {
     "ReduceSum": 13,
     "Squeeze": 13,
@@ -101,6 +108,7 @@ class Emitter:
             value = self.initializer(expr.array())
         else:
             self.opset = max(self.opset, FIRST_OPSET.get(expr.op_type, 0))
+            self.opset = max(self.opset, 18 * ("antialias" in dict(expr.attributes)))
             inputs = [self.emit(arg) for arg in expr.args]
             name = expr.name if expr.name not in self._taken else ""
             self._taken.add(name)

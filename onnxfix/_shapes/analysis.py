@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import enum
+import functools
 import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix._findings import Choices
+from onnxfix._shapes.others import Counterpart, Others
 from onnxfix._shapes.request import Binding
 from onnxfix._sizes.algebra import Kind, Size, Symbol
 from onnxfix._sizes.dims import Dim
@@ -110,6 +112,7 @@ class Reading:
     choices: Choices | None = None
     observed: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # in the runtime
     overruled: Collection[str] = ()  # the nodes at which the runtime has proved a rule wrong
+    exports: Sequence[Counterpart] = ()
 
     @property
     def inputs(self) -> Mapping[str, Shape | None]:
@@ -134,8 +137,14 @@ class ShapeAnalysis:
     constants: dict[tuple[ir.Node, int], Shape] = field(default_factory=dict)
     indexings: list[Indexing] = field(default_factory=list)
     across: list[Across] = field(default_factory=list)
+    # The operands whose values in the other exports a pass has accounted for.
+    explained: set[tuple[ir.Node, int]] = field(default_factory=set)
     _facts: dict[type, dict[ir.Node, Any]] = field(default_factory=dict)
     _seen: dict[int, dict[Size, None]] = field(default_factory=dict)
+
+    @functools.cached_property
+    def others(self) -> Others:
+        return Others(self.reading.binding, self.reading.exports)
 
     def shape(self, value: ir.Value | None) -> Shape | None:
         shape = self.tensors[value].shape if value in self.tensors else None
@@ -196,6 +205,11 @@ class ShapeAnalysis:
             return
         self._seen.setdefault(dim.traced, {})[dim.size] = None
         self.solver.remember(dim)
+
+    def sizes_seen(self) -> list[Size]:
+        """The sizes in the graph that depend on the inputs, the simplest first."""
+        sizes = (size for group in self._seen.values() for size in group)
+        return sorted(sizes, key=lambda size: (not size.symbol, len(size.atoms), len(size.terms)))
 
     def candidates(self, traced: int) -> list[Size]:
         """The sizes in the graph, the batch aside, that were `traced` at export."""

@@ -22,8 +22,10 @@ from onnxfix._shapes.analysis import (
     SizeOperand,
     Tensor,
 )
+from onnxfix._shapes.readings import Sighting
 from onnxfix._sizes.algebra import Kind, Size, SizeSource, Symbol
 from onnxfix._sizes.dims import Dim
+from onnxfix._sizes.fitting import Series
 
 MAX_ENTRIES = 64  # a longer tensor is not a list of sizes
 
@@ -52,6 +54,7 @@ class Unknowns:
     places: dict[Symbol, Place] = field(default_factory=dict)
     defaults: list[tuple[Turn, Callable[[], None], Dim | None]] = field(default_factory=list)
     decided_early: list[Symbol] = field(default_factory=list)  # see `Site.hinges_on`
+    sightings: list[Sighting] = field(default_factory=list)
 
 
 class Site:
@@ -110,6 +113,11 @@ class Site:
         if self.repairing and tensor.stored is not None and shape:
             if use not in self.analysis.constants:
                 self.analysis.constants[use] = tuple(self.maybe_baked(dim.traced) for dim in shape)
+                traced = [dim.traced for dim in shape]
+                elsewhere = self.analysis.others.constant_axes(*use, traced)
+                for dim, series in zip(self.analysis.constants[use], elsewhere, strict=False):
+                    if 1 not in series.values:  # an exporter may leave that to broadcasting
+                        self.sight(dim.size, series)
             shape = self.analysis.constants[use]
         return tuple(map(self.solver.resolve, shape))
 
@@ -181,6 +189,33 @@ class Site:
         symbol = Symbol(str(traced), Kind.MAYBE_BAKED, traced)
         self.unknowns.places[symbol] = place
         return Dim.of(symbol)
+
+    def elsewhere(self, index: int, attribute: str = "") -> list[Series]:
+        """Each entry of a constant list of sizes in the other exports, if there are any."""
+        if not (self.repairing and self.analysis.others):
+            return []
+        numbers = [size.number for size in self.entries(index, attribute)]
+        known = [number for number in numbers if number is not None]
+        found = self.analysis.others.entries(self.node, index, attribute, known)
+        return found if known == numbers else []
+
+    def lengths_elsewhere(self, axis: int, like: Series) -> Series | None:
+        """The length of an axis of input 0, in the exports that `like` is from."""
+        traced = [dim.traced for dim in self.shape(0)]
+        found = self.analysis.others.axes(self.node.inputs[0], traced)
+        return found[axis] if found and found[axis].points == like.points else None
+
+    def sight(self, size: Size, series: Series, near: Size | None = None) -> None:
+        """Record the values that a size has in the other exports."""
+        if size.has(Kind.MAYBE_BAKED):
+            self.unknowns.sightings.append(Sighting(self.node, size, series, near))
+
+    def moving(self, series: Series, near: Size | None) -> Size:
+        """A number that is known to be baked, since it differs among the exports."""
+        traced = series.values[0]
+        size = self.maybe_baked(max(traced, 1), unit=True).size + min(traced - 1, 0)
+        self.sight(size, series, near)
+        return size
 
     def hinges_on(self, dim: Dim) -> None:
         """The rule decides by whether `dim` is free, which may only turn out further on.

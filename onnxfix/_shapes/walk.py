@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxfix._graphs import key
-from onnxfix._shapes import ops, values
-from onnxfix._shapes.analysis import Reading, ShapeAnalysis, Tensor
+from onnxfix._shapes import ops, readings, values
+from onnxfix._shapes.analysis import Reading, Shape, ShapeAnalysis, Tensor
 from onnxfix._shapes.facts import Unruled
 from onnxfix._shapes.ops.creation import keep_as_number
 from onnxfix._shapes.registry import operator_of
@@ -40,6 +40,13 @@ def analyse(
     return walk.analysis
 
 
+def _sight(site: Site, value: ir.Value, shape: Shape) -> None:
+    source = site.analysis.used_shape(site.node, 0) if site.has(0) else None
+    same_axes = source and len(source) == len(shape) and site.node.op_type != "Reshape"
+    for axis, series in enumerate(site.analysis.others.axes(value, [d.traced for d in shape])):
+        site.sight(shape[axis].size, series, source[axis].size if source and same_axes else None)
+
+
 @dataclass(frozen=True)
 class _Walk:
     analysis: ShapeAnalysis
@@ -57,6 +64,7 @@ class _Walk:
                     analysis.see(seen)
         self._graph(analysis.model.graph)
         self._meet_outputs()
+        readings.settle(analysis, self.unknowns.sightings)
         self._apply_defaults()
         for symbol, (node, _, _) in self.unknowns.places.items():
             keep_as_number(analysis, symbol, node)
@@ -103,6 +111,8 @@ class _Walk:
             analysis.lanes[node] = site.lanes
             for value, tensor in zip(node.outputs, site.results, strict=True):
                 analysis.tensors[value] = tensor
+                if site.repairing and analysis.others:
+                    _sight(site, value, tensor.shape or ())
                 for axis, dim in enumerate(tensor.shape or ()):
                     if dim.static:
                         continue

@@ -53,8 +53,8 @@ class BaselineRun:
             raise RefusalError([cannot_run(model, error)]) from error
         runs = [(feed, outputs)]
         assert job.sampler is not None
-        if job.examples and job.sampler.samples is not job.examples[0].inputs:
-            real = replace(job.sampler, samples=job.examples[0].inputs)
+        if job.given and job.sampler.samples is not job.given[0].inputs:
+            real = replace(job.sampler, samples=job.given[0].inputs)
             with contextlib.suppress(RunError):
                 feed = job.feed(request.bind(), {}, sampler=real)
                 runs.append((feed, job.runner.run(staged, feed)))

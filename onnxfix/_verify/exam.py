@@ -92,7 +92,7 @@ class Exam:
 
     def real_feeds(self) -> list[FeedMaker]:
         """The user's examples, cut or repeated to any sizes."""
-        examples = (e.inputs for e in self.job.examples if e.inputs is not self.sampler.samples)
+        examples = (e.inputs for e in self.job.given if e.inputs is not self.sampler.samples)
         samplers = (replace(self.sampler, samples=inputs) for inputs in examples)
         return [functools.partial(self.feed, sampler=sampler) for sampler in samplers]
 

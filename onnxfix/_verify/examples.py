@@ -27,6 +27,7 @@ class Example:
     inputs: Mapping[str, Any]
     outputs: Sequence[Any] | None = None  # in the order of the model's
     source: str = EXPECTED  # of the outputs
+    made_up: bool = False  # True for the inputs on which another export was run
 
     def sizes(self, request: Request) -> dict[str, int] | None:
         """The size of each axis here, or None if no sizes give these shapes."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -67,6 +68,8 @@ def _examine(exam: Exam) -> list[Comparison]:
     ]
     found += other_batch.compare(exam, [run for run in runs if run.sizes not in answered])
     for name in exam.prober.lengths:
+        if any(export.sizes.get(name) != exam.request.sizes[name] for export in exam.job.exports):
+            continue
         if not any(sizes[name] != exam.request.sizes[name] for sizes in answered if sizes):
             found += padding.compare(exam, name)
     return found
@@ -82,7 +85,7 @@ def _graded(exam: Exam, axis: Axis, comparisons: list[Comparison]) -> Axis:
         pin=free.pin,
         low=low,
         top=top,
-        masks=_masks_by_position(exam.analysis, symbol),
+        masks=_masks_by_position(exam.analysis, symbol) and not _exports_show_mask(exam, name),
         freed=free.needs_work and name != exam.request.batch,
         remainders=[
             (
@@ -113,6 +116,19 @@ def _graded(exam: Exam, axis: Axis, comparisons: list[Comparison]) -> Axis:
         untried=tuple(sorted(exam.untried[name])),
     )
     return grade(ran, free.size, demands, comparisons)
+
+
+def _exports_show_mask(exam: Exam, name: str) -> bool:
+    """Other exports hold the mask itself, which is taken as enough. A note says how far they go."""
+    lengths = {
+        exam.request.sizes[name],
+        *(e.sizes[name] for e in exam.job.exports if name in e.sizes),
+    }
+    if len(lengths) > 1 and (exam.prober.bounds(name)[1] or math.inf) > max(lengths):
+        message = f"a mask follows {name}, and a window wider than {max(lengths)} would not show"
+        advice = "if the model has one, give an export at more than its width with --also"
+        exam.notes.append(Finding("unseen-window", None, "note", message, advice=advice))
+    return len(lengths) > 1
 
 
 def _remainder(size: Size, stride: int, symbol: Symbol, at: int) -> int:

@@ -15,6 +15,7 @@ from onnxfix._graphs import key, real_inputs
 from onnxfix._options import Options
 from onnxfix._shapes.analysis import Reading, ShapeAnalysis
 from onnxfix._shapes.facts import Unruled
+from onnxfix._shapes.others import Counterpart
 from onnxfix._shapes.registry import operator_of
 from onnxfix._shapes.request import Binding, Request
 from onnxfix._shapes.roles import input_roles
@@ -35,6 +36,7 @@ class Job:
     runner: Runner
     examples: Sequence[Example]
     on_progress: Callable[[str], None]
+    exports: Sequence[Counterpart] = ()  # of the same model, at other sizes
     sampler: Sampler | None = None
     _observed: dict[tuple[Any, ...], dict[str, tuple[int, ...]]] = field(default_factory=dict)
     _overruled: set[str] = field(default_factory=set)
@@ -55,6 +57,11 @@ class Job:
         assert sampler is not None
         every = {symbol.name: size for symbol, size in binding.at(sizes).items()}
         return sampler.feed(binding.shapes(sizes), every, seed)
+
+    @property
+    def given(self) -> list[Example]:
+        """The examples that are the user's own."""
+        return [example for example in self.examples if not example.made_up]
 
     @property
     def has_truth(self) -> bool:
@@ -82,7 +89,7 @@ class Job:
             return self._last[2]
         binding = request.bind()
         observed = self._observed.setdefault((model, *binding.shapes({}).values()), {})
-        reading = Reading(binding, choices, observed, frozenset(self._overruled))
+        reading = Reading(binding, choices, observed, frozenset(self._overruled), self.exports)
         analysis = analyse(model, reading, recognisers)
         if self.sampler is None:
             budget = self.options.budget.check_memory
@@ -147,7 +154,7 @@ class Job:
         """
         current = self.sampler
         assert current is not None
-        first = self.examples[0].inputs if self.examples else {}
+        first = self.given[0].inputs if self.given else {}
         settings = {
             n: a for n, a in first.items() if getattr(a, "size", 0) == 1 and n not in current.roles
         }
@@ -155,7 +162,7 @@ class Job:
         found += [
             replace(current, samples=samples, style=style)
             for style in STYLES
-            for samples in (*(example.inputs for example in self.examples), {})
+            for samples in (*(example.inputs for example in self.given), {})
             if samples or settings or style not in STYLES[:2]
         ]
         return [current, *found] if current.samples or current.style != STYLES[0] else found

@@ -110,6 +110,11 @@ def _run_example(exam: Exam, example: Example) -> Run | None:
 
 
 def _unused(exam: Exam, example: Example, why: str) -> Run | None:
+    if example.made_up:
+        sizes = example.sizes(exam.request) or {}
+        raise exam.refusal(
+            None, sizes, f"the result does not take the input of {example.source}: {why}"
+        )
     arrays = {name: a for name, a in example.inputs.items() if isinstance(a, np.ndarray)}
     shapes = ", ".join(name + listed(array.shape) for name, array in arrays.items())
     message = f"{shapes} was not run as it is: {why}"

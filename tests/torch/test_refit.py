@@ -5,13 +5,13 @@ import math
 import numpy as np
 import pytest
 import torch
+from onnxfix.torch._formulas import Term, fit
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional
 
 import onnxfix
 from onnxfix._rewrite.expr import Ref
-from onnxfix.torch._formulas import Term, fit
 
 AXES = {"dynamo": False, "input_names": ["x"], "dynamic_axes": {"x": {0: "batch", 1: "h", 2: "w"}}}
 

@@ -90,3 +90,20 @@ def spans_periods(array: np.ndarray, axes: Axes) -> bool:
         if abs(rate - 1) > 1e-3 and np.any((np.abs(turns - turns.round()) < 2e-3) & (turns > 0.5)):
             return True
     return False
+
+
+def row_rates(cosines: np.ndarray, sines: np.ndarray, positions: np.ndarray) -> np.ndarray | None:
+    """The frequency of each column, given one row of a rotary table for each of some positions."""
+    turned = (cosines + 1j * sines.astype(np.float64)).reshape(len(positions), -1)
+    slack = max(SLACK, 4 * float(np.finfo(sines.dtype).eps))
+    amplitude = np.abs(turned).mean()
+    if np.ptp(np.abs(turned)) > slack * amplitude or not 0 < positions.max() < 1 << 16:
+        return None
+    far = int(positions.argmax())
+    # The angle at the farthest position is known up to whole turns, which the others decide.
+    turns = np.arange(-(positions[far] // 2), positions[far] // 2 + 1)[:, None]
+    rates = (np.angle(turned[far]) + 2 * np.pi * turns) / positions[far]
+    waves = np.exp(1j * rates * positions[:, None, None]) * amplitude
+    fits = np.abs(waves - turned[:, None]).max(axis=0) < 10 * slack * amplitude
+    slowest = np.where(fits, np.abs(rates), np.inf).argmin(axis=0)
+    return np.take_along_axis(rates, slowest[None], 0)[0] if fits.any(axis=0).all() else None

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnxfix._rewrite.expr import Expr, call, cast, const, reshape, scalar
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._sizes.algebra import Size
+from onnxfix._sizes.fitting import At
 
 ONE = Size.of(1)
 
@@ -28,8 +29,11 @@ class Form:
 
     @property
     def traced(self) -> float:
-        ratio = self.top.traced / self.bottom.traced if self.bottom.traced else 0
-        return float(self.factor * ratio**self.power)
+        return self.value({})
+
+    def value(self, at: At) -> float:
+        bottom = self.bottom.evaluate(at)
+        return float(self.factor * (self.top.evaluate(at) / bottom if bottom else 0) ** self.power)
 
     def inverse(self) -> Form:
         return Form(self.bottom, self.top, self.sure, self.power, 1 / self.factor)
@@ -49,8 +53,11 @@ class Form:
         return cast(value, work, dtype)
 
     def fits(self, number: np.generic) -> bool:
+        return bool(number != 1) and self.gives(number, {})
+
+    def gives(self, number: np.generic, at: At) -> bool:
         slack = 2e-3 if number.dtype == np.float16 else 1e-6
-        return number != 1 and math.isclose(self.traced, float(number), rel_tol=slack)
+        return math.isclose(self.value(at), float(number), rel_tol=slack)
 
 
 # One form for a constant whose elements are equal, or else one for each. None keeps the element.
@@ -69,6 +76,7 @@ class Match:
     array: np.ndarray
     readings: Sequence[Reading]
     common: bool = False
+    certain: bool = False  # other exports have shown the one reading
 
     def name(self, reading: Reading) -> str:
         pairs = zip(reading, self.array.flat, strict=False)

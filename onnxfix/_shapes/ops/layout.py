@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from onnxfix._shapes.analysis import Lane
 from onnxfix._shapes.facts import Lengths, SqueezedAxes
 from onnxfix._shapes.lift import Lift, shifted
@@ -10,6 +12,7 @@ from onnxfix._shapes.registry import ALL, lifts, rule
 from onnxfix._shapes.site import Site, Turn, UnderivableError
 from onnxfix._sizes.algebra import Kind, Size, ceil_div, maximum
 from onnxfix._sizes.dims import Dim, joined, merged
+from onnxfix._sizes.fitting import Series
 
 
 @rule("Transpose")
@@ -124,8 +127,15 @@ def pad(op: Site) -> None:
     padded = [op.axis(a, len(shape)) for a in op.ints(3) or range(len(shape))]
     count, required = len(padded), list(stored)
     axes: list[Lane | Dim] = []
+    elsewhere = op.elsewhere(1, "pads")
     for axis, dim in enumerate(shape):
         k = padded.index(axis) if axis in padded else None
+        lengths = op.lengths_elsewhere(axis, elsewhere[0]) if elsewhere else None
+        if k is not None and lengths and (elsewhere[k].moves or elsewhere[k + count].moves):
+            length, required[k] = _read_padding(op, dim, lengths, elsewhere[k::count])
+            required[k + count] = length.size - dim.size - required[k]
+            axes.append(length)
+            continue
         if k is None or stored[k] == stored[k + count] == 0:
             axes.append(op.lane((0, axis)))
             continue
@@ -136,7 +146,8 @@ def pad(op: Site) -> None:
             length = Dim(dim.size + before + after)
         else:
             length = joined([Dim(before), dim, Dim(after)])
-        if op.repairing and before == 0 and (after.number or 0) > 0 and not dim.static:
+        steady = lengths is not None and lengths.moves and not _fills_alike(lengths)
+        if op.repairing and before == 0 and (after.number or 0) > 0 and not (dim.static or steady):
             length = _filled(op, dim, length)
             required[k + count] = length.size - dim.size
         axes.append(length)
@@ -151,6 +162,22 @@ def lift_pad(lift: Lift) -> None:
     else:
         pads, rank = lift.entries(1), len(lift.row(0))
         lift.set_list(1, "pads", [0, *pads[:rank], 0, *pads[rank:]])
+
+
+def _read_padding(op: Site, dim: Dim, lengths: Series, pads: list[Series]) -> tuple[Dim, Size]:
+    """The padded length and the padding in front, where the pads differ among the exports."""
+    totals = tuple(map(sum, zip(lengths.values, *(pad.values for pad in pads), strict=True)))
+    series = Series(lengths.points, totals)
+    length = op.moving(series, dim.size) if series.moves else Size.of(totals[0])
+    if not pads[1].moves:
+        return Dim(length), length - dim.size - pads[1].values[0]
+    before = op.moving(pads[0], length - dim.size) if pads[0].moves else pads[0].values[0]
+    return Dim(length), Size.of(before)
+
+
+def _fills_alike(lengths: Series) -> bool:
+    """Whether the lengths have one remainder by some number, so that a filling would not move."""
+    return math.gcd(*(length - lengths.values[0] for length in lengths.values)) > 1
 
 
 def _filled(op: Site, dim: Dim, padded: Dim) -> Dim:

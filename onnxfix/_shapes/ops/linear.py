@@ -24,8 +24,12 @@ from onnxfix._sizes.dims import Dim
 
 
 def _is_layer(op: Site, operands: list[int]) -> bool:
-    """Whether data is multiplied by weights."""
-    return {op.tensor(index).origin for index in operands} >= {Origin.CONSTANT, Origin.DATA}
+    """Whether data is multiplied by weights, which have one shape in every export."""
+    if not {op.tensor(index).origin for index in operands} >= {Origin.CONSTANT, Origin.DATA}:
+        return False
+    others, traced = op.analysis.others, {i: [d.traced for d in op.shape(i)] for i in operands}
+    axes = (axis for i in operands for axis in others.constant_axes(op.node, i, traced[i]))
+    return not any(axis.moves for axis in axes)
 
 
 def _contract(op: Site, left: tuple[int, int], right: tuple[int, int]) -> None:

@@ -9,7 +9,7 @@ from onnxfix._rewrite.expr import (
 from onnxfix._shapes.analysis import How, Lane
 from onnxfix._shapes.lift import Lift, shifted
 from onnxfix._shapes.ops.elementwise import broadcast
-from onnxfix._shapes.ops.slicing import NEAR, takes_whole
+from onnxfix._shapes.ops.slicing import NEAR, read_cut, takes_whole
 from onnxfix._shapes.registry import lifts, rule
 from onnxfix._shapes.site import Site
 from onnxfix._sizes.algebra import Size
@@ -110,7 +110,9 @@ def top_k(op: Site) -> None:
     axes, dim = _within(op, [axis], How.POSITION), shape[axis]
     required: Size = count
     op.hinges_on(dim)
-    if op.repairing and count.number == dim.traced and not dim.static:
+    if (read := read_cut(op, axis, op.elsewhere(1, "k"))) is not None:
+        required = read[1]
+    elif op.repairing and count.number == dim.traced and not dim.static:
         message = f"all {count} of {dim.size} are taken, as a sort would"
         required = dim.size if takes_whole(op, message, likely=dim.traced > NEAR) else count
     op.operand(1, [count], [required], attribute=("k", 10))

@@ -19,6 +19,7 @@ from onnxfix._shapes.roles import overlap_add_behind
 from onnxfix._shapes.site import Site, Turn, UnderivableError
 from onnxfix._sizes.algebra import Kind, Size, ceil_div, minimum
 from onnxfix._sizes.dims import Dim, joined
+from onnxfix._sizes.fitting import Series
 
 HUGE = 2**31 - 1  # exporters write this, or more, for "to the end"
 NEAR = 2  # an offset this small is taken to be meant as written
@@ -46,9 +47,14 @@ def slice_(op: Site) -> None:
                 axes[axis], new_starts[k], new_ends[k] = found
                 continue
         first = starts[k]
-        if not 0 < (first.number or 0) < min(step, dim.traced):  # else it is the stride's phase
+        if found_start := read_cut(op, axis, op.elsewhere(1, "starts")[k : k + 1]):
+            first, new_starts[k] = found_start
+        elif not 0 < (first.number or 0) < min(step, dim.traced):  # else it is the stride's phase
             first, new_starts[k] = _point(op, dim, starts[k], f"start{axis}")
-        last, new_ends[k] = _point(op, dim, ends[k], f"end{axis}", step)
+        found_end = read_cut(op, axis, op.elsewhere(2, "ends")[k : k + 1])
+        last, new_ends[k] = found_end or _point(op, dim, ends[k], f"end{axis}", step)
+        if dim.static and first.number is None and starts[k].traced >= 0:
+            op.at_least(first, 0)  # below 0 it would count from the end of the table
         if first == 0 and last == dim.size and step == 1:
             if new_starts[k] != 0:  # counted from the end, so it would not span a longer axis
                 continue
@@ -126,6 +132,26 @@ def _point(op: Site, dim: Dim, stored: Size, topic: str, step: int = 0) -> tuple
         back = -number if number == -1 else _from_end(op, dim, -number, topic)
         return dim.size - back, -Size.of(back)
     position = cut_point(op, dim, number, topic)
+    return position, position
+
+
+def read_cut(op: Site, axis: int, stored: list[Series]) -> tuple[Size, Size] | None:
+    """The same as `_point`, if the other exports show what a cut along input 0 follows."""
+    dim, lengths = op.shape(0)[axis], op.lengths_elsewhere(axis, stored[0]) if stored else None
+    if lengths is None or not (stored[0].moves or (lengths.moves and not dim.static)):
+        return None
+    number, pairs = stored[0].values[0], zip(stored[0].values, lengths.values, strict=True)
+    positions = Series(lengths.points, tuple(slice(n).indices(whole)[1] for n, whole in pairs))
+    if not stored[0].moves and abs(number) > min(lengths.values):
+        return _literal(dim, Size.of(number), True), Size.of(number)
+    if positions == lengths and number > 0:
+        return dim.size, dim.size if stored[0].moves else Size.of(number)
+    border = _at_part(dim, positions.values[0])
+    if border is not None and not border.has(Kind.MAYBE_BAKED) and positions.is_given_by(border):
+        return border, border - dim.size if number < 0 and not stored[0].moves else border
+    if not stored[0].moves:
+        return dim.size + number if number < 0 else Size.of(number), Size.of(number)
+    position = op.moving(positions, dim.size) if positions.moves else Size.of(positions.values[0])
     return position, position
 
 
@@ -331,7 +357,15 @@ def _split_lengths(op: Site, dim: Dim, count: int) -> list[Dim]:
     stored = op.entries(1, "split")
     if op.repairing and not dim.static and all(size.number for size in stored):
         edges = list(itertools.accumulate(size.traced for size in stored))
-        points = [cut_point(op, dim, edge, f"cut{k}") for k, edge in enumerate(edges[:-1])]
+        pieces, axis = op.elsewhere(1, "split"), op.axis(op.attr("axis", 0), len(op.shape(0)))
+        sums = np.cumsum([piece.values for piece in pieces], axis=0).tolist() if pieces else []
+        elsewhere = [Series(pieces[0].points, tuple(values)) for values in sums]
+        points = [
+            read[0]
+            if (read := read_cut(op, axis, elsewhere[k : k + 1]))
+            else cut_point(op, dim, edge, f"cut{k}")
+            for k, edge in enumerate(edges[:-1])
+        ]
         bounds = itertools.pairwise([Size.of(0), *points, dim.size])
         lengths = [_between(dim, first, last, 1) for first, last in bounds]
         for part in lengths:

@@ -1,0 +1,1 @@
+"""Several exports of one model: what they have in common, and which node is which."""

@@ -1,0 +1,80 @@
+"""Put what another export holds under the names of the one that is repaired."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfix._errors import InputError
+from onnxfix._exports.matching import RESIZING, Matching, Side, attributes
+from onnxfix._families import LAYERS
+from onnxfix._graphs import key, label
+from onnxfix._shapes.ops.slicing import HUGE
+from onnxfix._shapes.others import Counterpart, Use
+from onnxfix._sizes.algebra import Kind
+
+
+def counterpart(matching: Matching, name: str, sizes: Mapping[str, int]) -> Counterpart:
+    ours, theirs = matching.ours, matching.theirs
+    unsure = {node.outputs[0] for node in matching.dropped if node.op_type not in RESIZING}
+    shapes = {
+        value.name: tuple(size.traced for size in shape)
+        for value, other in matching.values.items()
+        if value is not None and value.name and value not in unsure
+        if (shape := theirs.analysis.sizes(other)) is not None
+        if not any(size.has(Kind.DATA) for size in shape)
+    }
+    constants: dict[Use, np.ndarray | ir.TensorProtocol] = {}
+    moved = set()
+    for (node, index), other in matching.operands.items():
+        if theirs.digest(other) is not None:
+            tensor = theirs.analysis.tensors[other]
+            found = tensor.stored if tensor.value is None else tensor.value
+            assert found is not None
+            constants[key(node), index] = found
+            if ours.digest(node.inputs[index]) != theirs.digest(other):
+                moved.add((key(node), index))
+    for node in matching.dropped:
+        for index, own, idle in _doing_nothing(ours, node):
+            constants[key(node), index] = idle
+            moved |= set() if np.array_equal(own, idle) else {(key(node), index)}
+    found_attributes = {key(node): attributes(other) for node, other in matching.nodes.items()}
+    inputs = theirs.analysis.reading.binding.shapes({})
+    return Counterpart(name, sizes, inputs, shapes, constants, frozenset(moved), found_attributes)
+
+
+def _doing_nothing(side: Side, node: ir.Node) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """The operands of a node that was dropped: as they are here, and as they must have been."""
+    for index, number in {"Pad": {1: 0}, "Slice": {1: 0, 2: HUGE}}.get(node.op_type, {}).items():
+        own = side.analysis.operand(node, index).value if index < len(node.inputs) else None
+        if own is not None:
+            yield index, own, np.full_like(own, number)
+
+
+def check_weights(matching: Matching, ours: str, theirs: str) -> None:
+    """Raise if the exports are not of one model. A size may scale weights, but not change them."""
+    layers = [n for n in matching.ours.nodes if n.op_type in (*LAYERS, "Gather")]
+    layers = [node for node in layers if matching.ours.weights(node)]
+    known = {digest for node in matching.theirs.nodes for digest in matching.theirs.weights(node)}
+    for node in layers:
+        index = int(node.op_type != "Gather")
+        own = matching.ours.analysis.operand(node, index).stored
+        if own is None or matching.ours.digest(node.inputs[index]) in known:
+            continue
+        value = matching.operands.get((node, index))
+        other = None if value is None else matching.theirs.analysis.tensors[value].stored
+        if other is not None and own.shape == other.shape:
+            problem = None if _proportional(own, other) else "holds other weights"
+        else:
+            problem = "has no node for the weights" if node.op_type.startswith("Conv") else None
+        if problem:
+            raise InputError(
+                f"{theirs} is not the same model as {ours}: it {problem} at {label(node)}"
+            )
+
+
+def _proportional(a: ir.TensorProtocol, b: ir.TensorProtocol) -> bool:
+    x, y = (np.asarray(t.numpy()).reshape(-1)[: 1 << 16].astype(np.float64) for t in (a, b))
+    return bool(abs(x @ y) >= (1 - 1e-5) * np.linalg.norm(x) * np.linalg.norm(y))

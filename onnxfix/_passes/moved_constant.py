@@ -1,0 +1,190 @@
+"""A constant that keeps its shape among the exports, and not its values.
+
+Div(x, 12.0), Div(x, 17.0) and Div(x, 19.0), at those lengths  ->  Div(x, Cast(seq))
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfix._passes.base import Context, Pass
+from onnxfix._passes.formulas import reals, waves
+from onnxfix._results import listed
+from onnxfix._rewrite.edits import Guard, Rewrite
+from onnxfix._rewrite.expr import Expr, call, cast, const, reshape, scalar
+from onnxfix._shapes import readings
+from onnxfix._shapes.analysis import Origin, ShapeAnalysis
+from onnxfix._shapes.facts import FullLengths, TripCount
+from onnxfix._sizes.algebra import Kind, Size
+from onnxfix._sizes.fitting import At, Series
+
+CODE = "moved-constant"
+MOST_ENTRIES = 16  # of a constant that is fitted entry by entry
+Formula = tuple[Expr, str]
+
+
+@dataclass(frozen=True)
+class Moved:
+    """Operand `index` of `node` in each export, stacked along a first axis."""
+
+    node: ir.Node
+    index: int
+    points: Sequence[At]
+    arrays: np.ndarray
+
+
+def plan(context: Context) -> Rewrite:
+    rewrite, analysis = Rewrite(), context.analysis
+    found = list(_moved(analysis)) if analysis.others else []
+    for moved in found:
+        node, shown = moved.node, ", ".join(map(_show, moved.arrays))
+        message = f"operand {moved.index} was {shown} in the exports"
+        if (formula := _formula(analysis, moved) or _rotation(analysis, moved, found)) is None:
+            advice = (
+                "keep the axes that it follows at one size, or check that the weights are the same"
+            )
+            context.choices.refuse(CODE, node, f"{message}, which fits no formula", advice)
+            continue
+        rewrite.edit(node).operands[moved.index] = formula[0]
+        rewrite.found(CODE, node, message, _show(moved.arrays[0]), formula[1])
+    for fact in analysis.facts(readings.Agreements).values():
+        rewrite.guards += [Guard(c.left, c.right, True, str(c)) for c in fact.conditions]
+    return rewrite
+
+
+def _moved(analysis: ShapeAnalysis) -> Iterator[Moved]:
+    """The constants that reach something which varies, and that no other pass rewrites."""
+    taken = {*analysis.explained, *analysis.operands}
+    taken |= {
+        use
+        for loop in analysis.facts(TripCount).values()
+        if _grows(analysis, loop)
+        for use in loop.bounds
+    }
+    taken |= {
+        (n, index) for n, fact in analysis.facts(FullLengths).items() for index in fact.offsets
+    }
+    pending = [
+        (node, index)
+        for node in analysis.nodes
+        if not _is_settled(analysis, node.outputs[0])
+        for index in range(len(node.inputs))
+        if (node, index) not in taken
+    ]
+    for node, index in pending:
+        value, shape = node.inputs[index], analysis.used_shape(node, index)
+        if value is None or shape is None or not all(dim.static for dim in shape):
+            continue
+        tensor, source = analysis.tensors[value], value.producer()
+        if tensor.origin is not Origin.CONSTANT:
+            continue
+        if source is not None and tensor.stored is None and _is_matched(analysis, source):
+            pending += [
+                use for i in range(len(source.inputs)) if (use := (source, i)) not in pending
+            ]
+        elif analysis.others.moved(node, index):
+            own = tensor.value if tensor.stored is None else np.asarray(tensor.stored.numpy())
+            samples = analysis.others.constants(node, index)
+            if own is not None and all(array.size == own.size for _, array in samples):
+                arrays = np.stack([own, *(array.reshape(own.shape) for _, array in samples)])
+                yield Moved(node, index, [{}, *(at for at, _ in samples)], arrays.astype(own.dtype))
+
+
+def _grows(analysis: ShapeAnalysis, loop: TripCount) -> bool:
+    return analysis.solver.size(loop.trips.size).number is None
+
+
+def _is_settled(analysis: ShapeAnalysis, value: ir.Value) -> bool:
+    """Whether the value is a constant of a fixed shape, and so matters only where it is used."""
+    shape = analysis.shape(value)
+    steady = shape is not None and all(dim.static for dim in shape)
+    return steady and analysis.tensors[value].origin is Origin.CONSTANT
+
+
+def _is_matched(analysis: ShapeAnalysis, node: ir.Node) -> bool:
+    """Whether each export computes the constant in this way, so that its operands can be read."""
+    matched = len(analysis.others.attributes(node, "")) == len(analysis.others.exports)
+    return matched and node.op_type not in ("Shape", "Size")
+
+
+def _formula(analysis: ShapeAnalysis, moved: Moved) -> Formula | None:
+    first, rows = moved.arrays[0], moved.arrays.reshape(len(moved.arrays), -1)
+    if first.dtype.kind not in "iuf":
+        return None
+    if (rows == rows[:, :1]).all():
+        found = _number(analysis, moved, rows[:, 0])
+        return found and (call("Expand", found[0], const(first.shape, np.int64)), found[1])
+    if first.size > MOST_ENTRIES:
+        return _transformed(analysis, moved, rows)
+    entries = [_number(analysis, moved, column) for column in rows.T]
+    if None in entries:
+        return _transformed(analysis, moved, rows)
+    pieces = (call("Unsqueeze", expr, axes=[0]) for expr, _ in filter(None, entries))
+    texts = listed(text for _, text in filter(None, entries))
+    return reshape(call("Concat", *pieces, axis=0), first.shape), texts
+
+
+def _transformed(analysis: ShapeAnalysis, moved: Moved, rows: np.ndarray) -> Formula | None:
+    """The first export's constant plus a number, or times one: a scale folded into weights."""
+    first, peak = moved.arrays[0], int(np.abs(rows[0]).argmax())
+    if first.dtype.kind != "f":
+        shifts = rows - rows[0]
+        found = _number(analysis, moved, rows[:, 0]) if (shifts == shifts[:, :1]).all() else None
+        return found and (call("Add", const(first - first.flat[0]), found[0]), f"from {found[1]}")
+    if not rows[0, peak] or not np.allclose(
+        rows, np.outer(rows[:, peak] / rows[0, peak], rows[0]), 1e-3
+    ):
+        return None
+    found = _number(analysis, moved, rows[:, peak])
+    return found and (call("Mul", const(first / rows[0, peak]), found[0]), f"scaled by {found[1]}")
+
+
+def _number(analysis: ShapeAnalysis, moved: Moved, column: np.ndarray) -> Formula | None:
+    if not np.ptp(column):
+        return const(column[0]), f"{column[0]:g}"
+    if column.dtype.kind == "f":
+        term = reals.fit(column, moved.points, analysis.sizes_seen())
+        if term is not None or (column % 1).any():
+            return None if term is None else (term.expr, term.text)
+    series = Series(moved.points, tuple(map(int, column)))
+    size = readings.choose(analysis, moved.node, series, _indexed_axis(analysis, moved))
+    return scalar(size, column.dtype), str(size)
+
+
+def _indexed_axis(analysis: ShapeAnalysis, moved: Moved) -> Size | None:
+    uses = (i for i in analysis.indexings if (i.node, i.index) == (moved.node, moved.index))
+    sizes = [analysis.solver.size(indexing.dim.size) for indexing in uses]
+    return sizes[0] if len(sizes) == 1 and not sizes[0].has(Kind.OPAQUE, Kind.DATA) else None
+
+
+def _rotation(analysis: ShapeAnalysis, moved: Moved, found: list[Moved]) -> Formula | None:
+    """The rows of a rotary table, for tokens whose position is the length of a cache."""
+    arrays = moved.arrays
+    twins = {m.arrays.tobytes(): m.arrays for m in found if m.arrays.shape == arrays.shape}
+    for twin in twins.values() if arrays.dtype.kind == "f" else ():
+        power = arrays.astype(np.float64) ** 2 + twin.astype(np.float64) ** 2
+        if np.ptp(power) > 1e-2 * power.max():
+            continue
+        for op_type, pair in (("Cos", (arrays, twin)), ("Sin", (twin, arrays))):
+            for size in (size for size in analysis.sizes_seen() if size.symbol):
+                positions = np.array([size.evaluate(at) for at in moved.points])
+                if np.ptp(positions) and (rates := waves.row_rates(*pair, positions)) is not None:
+                    stored = const(rates.reshape(arrays.shape[1:]), np.float32)
+                    wave = call(op_type, call("Mul", scalar(size, np.float32), stored))
+                    wave = call("Mul", wave, const(np.sqrt(power.mean()).round(6), np.float32))
+                    return cast(wave, np.float32, arrays.dtype), f"{op_type.lower()}(rates*{size})"
+    return None
+
+
+def _show(array: np.ndarray) -> str:
+    if array.size > 4:
+        return f"a tensor of {listed(array.shape)}"
+    entries = [f"{entry:g}" for entry in array.ravel().tolist()]
+    return listed(entries) if array.ndim else entries[0]
+
+
+PASS = Pass(CODE, plan)

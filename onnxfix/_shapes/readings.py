@@ -1,0 +1,139 @@
+"""Settle maybe-baked sizes by what they are in other exports, before any default is taken."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfix._results import listed
+from onnxfix._shapes.analysis import ShapeAnalysis
+from onnxfix._sizes.algebra import Kind, Pair, Size, Symbol
+from onnxfix._sizes.dims import Dim
+from onnxfix._sizes.fitting import Clues, Series, differing, formulas
+from onnxfix._sizes.limits import holds, pinned, sizes_to_try
+from onnxfix._sizes.solver import Condition
+
+CODE, LIMIT = "ambiguous-formula", "limit"
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """`size`, at `node`, has these values in the exports. It cuts or pads the axis `near`."""
+
+    node: ir.Node
+    size: Size
+    series: Series
+    near: Size | None = None
+
+
+@dataclass(frozen=True)
+class Agreements:
+    """The exports fit several formulas at a node, so the model is limited to where they agree."""
+
+    conditions: list[Condition]
+
+
+def settle(analysis: ShapeAnalysis, sightings: Sequence[Sighting]) -> None:
+    """What stands still is settled first, since the equations then give much of the rest."""
+    for moving in (False, False, True, False, True):
+        for sighting in sightings:
+            found = _isolated(analysis, sighting)
+            if found is None or found[2].moves != moving:
+                continue
+            symbol, size, series = found
+            if moving:
+                _fit(analysis, sighting, symbol, size, series)
+            elif not _may_follow_a_still_size(analysis, symbol, series):
+                analysis.solver.unify(Dim.of(symbol), Dim.of(symbol.traced), sighting.node)
+
+
+def _isolated(analysis: ShapeAnalysis, sighting: Sighting) -> tuple[Symbol, Size, Series] | None:
+    """The one unknown of a sighting, and a size of it alone, with that size's values."""
+    size, series = analysis.solver.size(sighting.size), sighting.series
+    unknowns = [symbol for symbol in size.symbols if symbol.kind is not Kind.FREE]
+    if len(unknowns) != 1 or unknowns[0].kind is not Kind.MAYBE_BAKED:
+        return None
+    if (line := size.linear_in(symbol := unknowns[0])) is None:
+        return None
+    if size.symbols == (symbol,):
+        return symbol, size, series
+    slopes, rests = (np.array(series.of(part).values) for part in line)
+    if not slopes.all() or ((series.values - rests) % slopes).any():
+        return None
+    values = tuple(map(int, (series.values - rests) // slopes))
+    return symbol, Size.of(symbol), Series(series.points, values)
+
+
+def _may_follow_a_still_size(analysis: ShapeAnalysis, symbol: Symbol, series: Series) -> bool:
+    """Whether the number may belong to a size that is the same in every export."""
+    gaps = (gap for gap in analysis.solver.pending(symbol) if gap.has(Kind.FREE))
+    return any(not series.of(size).moves for size in (*analysis.candidates(symbol.traced), *gaps))
+
+
+def _fit(
+    analysis: ShapeAnalysis, sighting: Sighting, symbol: Symbol, size: Size, series: Series
+) -> None:
+    solver = analysis.solver
+    near = None if sighting.near is None else solver.size(sighting.near)
+    near = near if near and all(s.kind is Kind.FREE for s in near.symbols) else None
+    formula = choose(analysis, sighting.node, series, near, _steps(analysis, symbol, size))
+    solver.unify(Dim(size), solver.structured(Dim(formula)), sighting.node)
+
+
+def _steps(analysis: ShapeAnalysis, symbol: Symbol, size: Size) -> list[int]:
+    """The block that the size is a multiple of, or else the strides that it goes through."""
+    if (block := size.terms[0][1]) > 1:
+        return [block]
+    sizes = {dim.size for tensor in analysis.tensors.values() for dim in tensor.shape or ()}
+    atoms = {atom for s in sizes for atom in analysis.solver.size(s).atoms}
+    floors = (a for a in atoms if isinstance(a, Pair) and a.is_floor and symbol in a.left.atoms)
+    return sorted({floor.right.number for floor in floors if floor.right.number})
+
+
+def choose(
+    analysis: ShapeAnalysis,
+    node: ir.Node,
+    series: Series,
+    near: Size | None = None,
+    steps: Sequence[int] = (),
+) -> Size:
+    """The formula for a number that moved. If there is none, the question is left unanswered."""
+    choices, traced = analysis.reading.choices, series.values[0]
+    assert choices is not None
+    found, confirmed = formulas(series, Clues(near, analysis.sizes_seen(), steps))
+    found = differing(found, analysis.solver.conditions()) if len(found) > 1 else found
+    if len(found) == 1 and confirmed:
+        return found[0]
+    options = {str(formula): formula for formula in found[:4]}
+    agreements = [Condition(found[0], other, True, node) for other in found[1:]]
+    recurs = bool(agreements) and all(_recurs(condition) for condition in agreements)
+    fits = " and ".join(options) or "no known formula"
+    message = f"a number is {listed(series.values)} in the exports, which fits {fits}"
+    if agreements:
+        message += f"; an export at {_telling(agreements[0])} would tell"
+    elif found:
+        message += "; a further export would confirm that"
+    if not found:
+        choices.refuse(CODE, node, message, "keep that axis at one size")
+        return Size.of(traced)
+    default, topic = LIMIT if recurs else None, str(traced)
+    names = [LIMIT, *options] if recurs else [*options]
+    if (choice := choices.ask(CODE, node, message, names, default=default, topic=topic)) == LIMIT:
+        analysis.facts(Agreements).setdefault(node, Agreements([])).conditions.extend(agreements)
+    return options.get(choice, found[0])
+
+
+def _recurs(condition: Condition) -> bool:
+    far = ({symbol: sizes_to_try(symbol) + 2**12} for symbol in condition.gap.symbols)
+    return not pinned(condition) and all(holds([condition], grid).sum() > 1 for grid in far)
+
+
+def _telling(condition: Condition) -> str:
+    for symbol in condition.gap.symbols:
+        grid = sizes_to_try(symbol)
+        if len(failing := grid[~holds([condition], {symbol: grid})]):
+            return f"{symbol.name}={failing[np.abs(failing - symbol.traced - 0.5).argmin()]}"
+    return "other sizes"

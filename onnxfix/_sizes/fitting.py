@@ -1,0 +1,159 @@
+"""Find the formula for a whole number, given its value at the sizes of several exports.
+
+The simplest formulas come first. One with `k` numbers of its own counts only if more than `k`
+exports bear on it, so that at least one of them confirms it.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxfix._sizes.algebra import Size, Symbol, minimum
+from onnxfix._sizes.limits import holds
+from onnxfix._sizes.solver import Condition
+
+At = Mapping[Symbol, int]  # the sizes of one export. Those of the first are the traced ones.
+MOST_TERMS, LARGEST_DIVISOR, SMALL_DIVISOR = 48, 64, 4
+
+
+@dataclass(frozen=True)
+class Series:
+    """A number in each of several exports."""
+
+    points: Sequence[At]
+    values: tuple[int, ...]
+
+    @property
+    def moves(self) -> bool:
+        return len(set(self.values)) > 1
+
+    def of(self, size: Size) -> Series:
+        return Series(self.points, tuple(int(size.evaluate(at)) for at in self.points))
+
+    def is_given_by(self, size: Size) -> bool:
+        return self.of(size).values == self.values
+
+
+@dataclass(frozen=True)
+class Clues:
+    """What a formula may be made of."""
+
+    near: Size | None  # the axis that the number cuts, pads or indexes
+    sizes: Sequence[Size]  # of the inputs, and then of the graph
+    steps: Collection[int] = ()  # that the number is divided by further on
+
+
+def formulas(series: Series, clues: Clues) -> tuple[list[Size], bool]:
+    """The simplest formulas that give the series, and whether an export confirms them."""
+    fitter = _Fitter(series, clues)
+    for rank in (fitter.plain, fitter.divided, fitter.combined, fitter.affine):
+        if found := list(dict.fromkeys(rank())):
+            return found, True
+    return list(dict.fromkeys(fitter.affine(confirmed=False)))[:1], False
+
+
+def differing(sizes: Sequence[Size], conditions: Sequence[Condition]) -> list[Size]:
+    """One of each set of formulas that agree at every possible size."""
+    symbols = {symbol: None for size in sizes for symbol in size.symbols}
+    grids = [{symbol: np.arange(1, 4 * symbol.traced + 200)} for symbol in symbols]
+    masks = [holds(conditions, grid) & (sum(grid.values()) > 0) for grid in grids]
+    found: dict[bytes, Size] = {}
+    for size in sizes:
+        values = ((size.evaluate(g) * mask).tobytes() for g, mask in zip(grids, masks, strict=True))
+        found.setdefault(b"".join(values), size)
+    return list(found.values())
+
+
+class _Fitter:
+    def __init__(self, series: Series, clues: Clues) -> None:
+        self.series, self.steps, self.wanted = series, clues.steps, np.array(series.values)
+        self.near = [clues.near] if clues.near is not None and clues.near.symbols else []
+        self.all = list(dict.fromkeys([*self.near, *clues.sizes]))
+        self.terms = [size for size in self.all if series.of(size).moves][:MOST_TERMS]
+        self.inputs = [size for size in self.terms if size.symbol]
+
+    def _values(self, size: Size) -> np.ndarray:
+        return np.array(self.series.of(size).values)
+
+    def _shifted(self, size: Size, values: np.ndarray | None = None) -> Iterator[Size]:
+        gaps = self.wanted - (self._values(size) if values is None else values)
+        if not np.ptp(gaps):
+            yield size + int(gaps[0])
+
+    def plain(self) -> Iterator[Size]:
+        """The axis less a number, or a size that the graph has."""
+        if found := [shifted for size in self.near for shifted in self._shifted(size)]:
+            yield from found
+        else:
+            yield from filter(self.series.is_given_by, self.all)
+
+    def divided(self) -> Iterator[Size]:
+        """A multiple, a quotient or a difference, with nothing added."""
+        for sizes in (self.near, self.inputs):
+            found = [f for size in sizes for f in self._simple(size)]
+            for divisors in (self.steps, range(2, LARGEST_DIVISOR + 1)):
+                found = found or [f for size in sizes for f in self._roundings(size, divisors)]
+            if found:
+                yield from found
+                return
+
+    def _simple(self, size: Size) -> Iterator[Size]:
+        values = self._values(size)
+        if size not in self.near:
+            yield from self._shifted(size, values)
+        factor = self.wanted[0] // values[0] if values[0] else 0
+        if np.array_equal(values * factor, self.wanted):
+            yield size * int(factor)
+        if np.array_equal(np.minimum(values, self.wanted.max()), self.wanted):
+            yield minimum(size, int(self.wanted.max()))
+        for other in self.terms if size in self.near else ():
+            yield from filter(self.series.is_given_by, (size - other, size + other))
+
+    def _roundings(
+        self, size: Size, divisors: Collection[int], shifted: bool = False
+    ) -> Iterator[Size]:
+        x = self._values(size)
+        for k in divisors:
+            for up in (0, k - 1):
+                values = (x + up) // k
+                variants = [(values, 1, 0), (values * k, k, 0)]
+                variants += [(x - values, -1, 1)] if k <= SMALL_DIVISOR else []
+                for result, factor, kept in variants:
+                    gaps = self.wanted - result
+                    if not np.ptp(gaps) and (shifted or not gaps[0]):
+                        yield (size + up) // k * factor + size * kept + int(gaps[0])
+
+    def _bears(self, size: Size, numbers: int) -> bool:
+        return len(set(self._values(size))) > numbers
+
+    def combined(self) -> Iterator[Size]:
+        """Other sizes, their products and sums, and a rounding by a known step, plus a number."""
+        pairs = itertools.combinations_with_replacement(self.inputs, 2)
+        groups = (
+            self.terms,
+            [a * b for a, b in pairs],
+            [near + size * sign for near in self.near for size in self.inputs for sign in (1, -1)],
+        )
+        for group in groups:
+            if found := [shifted for size in group for shifted in self._shifted(size)]:
+                yield from found
+                return
+        for size in self.near or self.inputs:
+            yield from self._roundings(size, self.steps, shifted=True)
+
+    def affine(self, confirmed: bool = True) -> Iterator[Size]:
+        """`a*size + b`, or else a rounding by a small number, plus a number."""
+        sizes = [size for size in self.terms if not confirmed or self._bears(size, 2)]
+        for size in sizes:
+            values = self._values(size)
+            low, high = values.argmin(), values.argmax()
+            slope = (self.wanted[high] - self.wanted[low]) // (values[high] - values[low])
+            if found := list(self._shifted(size * int(slope), values * slope)):
+                yield from found
+                return
+        for size in (size for size in self.near or self.inputs if size in sizes):
+            yield from self._roundings(size, range(2, SMALL_DIVISOR + 1), shifted=True)
