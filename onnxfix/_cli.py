@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from onnxfix import __version__, _options
 from onnxfix._budget import Budget
 from onnxfix._errors import InputError, OptionError
+from onnxfix._progress import spinner
 from onnxfix._render import lines, plain
 from onnxfix._report import RepairError, Report
 
@@ -210,7 +211,7 @@ def _rare_collections() -> Iterator[None]:
 
 def _run(arguments: argparse.Namespace, options: _options.Options) -> int:
     path = None if arguments.report == "-" else arguments.report
-    with _spinner(not arguments.quiet) as progress:
+    with spinner(not arguments.quiet) as progress:
         from onnxfix import _api, _files
 
         if path is not None:
@@ -234,17 +235,6 @@ def _run(arguments: argparse.Namespace, options: _options.Options) -> int:
     except BrokenPipeError:  # Python would flush again on exit, and complain
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return int(failed)
-
-
-@contextlib.contextmanager
-def _spinner(wanted: bool) -> Iterator[Callable[[str], None]]:
-    if not (wanted and sys.stderr.isatty()):
-        yield lambda step: None
-        return
-    from rich.console import Console
-
-    with Console(stderr=True).status("opening the model") as status:
-        yield status.update
 
 
 def _show(report: Report, verbose: bool, to_stderr: bool) -> None:

@@ -98,9 +98,9 @@ class Choices:
         )
         return options[0] if choice is None else choice
 
-    def is_open(self, node: ir.Node) -> bool:
-        """Whether the question at this node, which has no topic, got no answer."""
-        return self.findings[label(node)].after is None
+    def is_open(self, node: ir.Node, topic: str) -> bool:
+        """Whether this question got no answer."""
+        return self.findings[f"{label(node)}:{topic}"].after is None
 
     def refuse(self, code: str, node: ir.Node, message: str, advice: str) -> None:
         self.findings[f"{code} {key(node)}"] = refused(code, node, message, advice)

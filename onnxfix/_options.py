@@ -89,7 +89,10 @@ class Options:
     budget: Budget = field(default_factory=Budget)
     # The rest are no keywords.
     reference_name: str = "the reference"  # in the report
+    expect_name: str = "the expected outputs"
     also_traced: Sequence[Mapping[str, int]] = ()  # `traced` for each of `also`
+    follows: Mapping[str, str] = field(default_factory=dict)  # axes that are such sums as past+1
+    suggest: bool = True  # whether a refusal looks for flags that would succeed
     default_batch: bool = False  # `shapes` is not the user's, so a batch is yet to be freed
 
     @classmethod

@@ -151,8 +151,9 @@ def _with_sums(request: Request, options: Options) -> Request:
     asked = {str(parse_dim(dim)) for spec in specs for dim in spec}
     symbols = {n: Symbol(n, Kind.FREE, axis.size) for n, axis in request.axes.items()}
     follows = {}
-    for name in (name for name in request.axes if "+" in name and name in asked):
-        terms, total = [parse_dim(term) for term in name.split("+")], Size.of(0)
+    sums = {name: name for name in asked if "+" in name} | dict(options.follows)
+    for name in (name for name in request.axes if name in sums):
+        terms, total = [parse_dim(term) for term in sums[name].split("+")], Size.of(0)
         for term in terms:
             if isinstance(term, Multiple) and term.name not in symbols:
                 raise InputError(f"{name}: {unknown('free axis', term.name, request.axes)}")

@@ -102,7 +102,8 @@ def _repair(
         delivered = delivery if isinstance(delivery, Delivery) else search.deliver(request)
         delivered = handover.pin_axes(delivered)
     except RefusalError as refusal:
-        suggestion = () if check_only or start.job.exports else search.suggest(request)
+        wanted = options.suggest and not (check_only or start.job.exports)
+        suggestion = search.suggest(request) if wanted else ()
         earlier = [*start.findings, *further_export.advise(refusal.findings, request, start.job)]
         return None, refused_report(refusal, earlier, suggestion)
     delivered.loop.findings += [delivery] if isinstance(delivery, Finding) else []

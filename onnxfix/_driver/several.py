@@ -78,6 +78,7 @@ def run(
 ) -> Result:
     models = [document.model for document in documents]
     for model, name in zip(models[1:], names[1:], strict=True):
+        inputs.number_alike(models[0], model)
         inputs.check_interface(models[0], model, (names[0], name))
     options = replace(options, rules=list(options.rules))
     if not options.shapes:

@@ -9,11 +9,20 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnxfix._errors import InputError
-from onnxfix._graphs import dims_of, real_inputs
+from onnxfix._graphs import all_values, dims_of, real_inputs
 from onnxfix._options import DimSpec
 from onnxfix._shapes.request import Request
 
 Column = tuple[int, ...]  # the size of one axis in each export
+
+
+def number_alike(first: ir.Model, other: ir.Model) -> None:
+    """TorchScript calls an unnamed output by a count of nodes, which may differ among exports."""
+    for ours, theirs in zip(first.graph.outputs, other.graph.outputs, strict=False):
+        if ours.name != theirs.name and f"{ours.name}{theirs.name}".isdigit():
+            for value in [value for value in all_values(other) if value.name == ours.name]:
+                value.name = f"{value.name}_inner"
+            theirs.name = ours.name
 
 
 def check_interface(first: ir.Model, other: ir.Model, names: tuple[str, str]) -> None:

@@ -16,6 +16,7 @@ from onnxfix._sizes.algebra import Kind
 from onnxfix._sizes.limits import holds
 
 CODE, TRACED = "hidden-trace", "traced"
+TOPIC = "trace"  # the repair may have a question of its own at the same node
 
 
 def read(
@@ -36,11 +37,13 @@ def read(
         asked.add(sign.node)
         message = f"{sign.message}, as if {sign.size} was {sign.traced} at export"
         options, default = ["as-written", TRACED], TRACED if sign.sure else None
-        choice = choices.ask(CODE, sign.node, message, options, default=default, suspects=names)
+        choice = choices.ask(
+            CODE, sign.node, message, options, default=default, topic=TOPIC, suspects=names
+        )
         if choice == TRACED:
             taken.append(sign)
             settled.update(names)
-        elif choices.is_open(sign.node):
+        elif choices.is_open(sign.node, TOPIC):
             doubted.append(sign)
     return taken, doubted
 

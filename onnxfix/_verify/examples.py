@@ -17,8 +17,6 @@ from onnxfix._options import Arrays, Options, unknown
 from onnxfix._results import listed
 from onnxfix._shapes.request import Request
 
-EXPECTED = "the expected outputs"
-
 
 @dataclass(frozen=True)
 class Example:
@@ -26,7 +24,7 @@ class Example:
 
     inputs: Mapping[str, Any]
     outputs: Sequence[Any] | None = None  # in the order of the model's
-    source: str = EXPECTED  # of the outputs
+    source: str = ""  # of the outputs
     made_up: bool = False  # True for the inputs on which another export was run
 
     def sizes(self, request: Request) -> dict[str, int] | None:
@@ -53,7 +51,8 @@ def read_examples(model: ir.Model, request: Request, options: Options) -> list[E
             if value.name not in inputs[index] and not isinstance(value.type, ir.OptionalType):
                 raise InputError(f"to be compared with expect, inputs must hold {value.name!r}")
         names = [value.name or "" for value in model.graph.outputs]
-        examples[index] = replace(examples[index], outputs=in_order(arrays, names, "expect"))
+        outputs = in_order(arrays, names, "expect")
+        examples[index] = replace(examples[index], outputs=outputs, source=options.expect_name)
     return examples
 
 

@@ -43,6 +43,20 @@ class Arguments:
             new |= {k: _redrawn(x, k) for k, x in new.items() if x.is_floating_point()}
         return self.replacing(new)
 
+    def with_lengths(self, example: Arguments, frames: Mapping[int, int]) -> Self:
+        """Scale each vector of lengths, whose longest was all of an axis, to that axis's new size.
+
+        `frames` has the new size of each free axis by its size in the example.
+        """
+        new = {}
+        for k, (old, lengths) in enumerate(zip(example.leaves, self.leaves, strict=True)):
+            whole = torch.is_tensor(old) and old.dtype in (torch.int32, torch.int64)
+            if whole and old.dim() == 1 and old.numel() and (longest := int(old.max())) in frames:
+                scaled = -(-lengths * frames[longest] // max(int(lengths.max()), 1))
+                falling = bool((old.diff() <= 0).all())  # as a packed sequence may need them
+                new[k] = scaled.sort(descending=True).values if falling else scaled
+        return self.replacing(new)
+
 
 def _resized(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     if not tensor.numel():

@@ -7,7 +7,7 @@ import inspect
 import logging
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NoReturn
@@ -20,6 +20,7 @@ from torch.onnx import ONNXProgram, TrainingMode
 from onnxfix._errors import InputError
 from onnxfix._files import check_destination
 from onnxfix._findings import RefusalError, unwritten
+from onnxfix._progress import spinner
 from onnxfix._report import RepairError, Report
 from onnxfix.torch import _saving
 from onnxfix.torch._arguments import Arguments, positional, split
@@ -29,6 +30,7 @@ from onnxfix.torch._program import repair_program
 from onnxfix.torch._reference import Reference
 from onnxfix.torch._reports import publish
 from onnxfix.torch._routes import deliver, first_draft
+from onnxfix.torch._settings import MAX_SECONDS, Settings
 from onnxfix.torch._state import Snapshot
 
 logger = logging.getLogger("onnxfix")
@@ -43,11 +45,26 @@ def is_exporting() -> bool:
     return _exporting.get()
 
 
-def export(model: Any, args: Any = (), f: Any = None, **options: Any) -> ONNXProgram | None:
+def export(
+    model: Any,
+    args: Any = (),
+    f: Any = None,
+    *,
+    examples: Sequence[Any] = (),
+    repair: Mapping[str, Any] | None = None,
+    max_seconds: float = MAX_SECONDS,
+    **options: Any,
+) -> ONNXProgram | None:
     """Export as `torch.onnx.export` does, repair the result, and check it against `model`.
 
     It takes the same arguments and returns the same. The axes in `dynamic_shapes` or
     `dynamic_axes` are made to work, and no others are freed. See `reports` for the report.
+
+    Args:
+        examples: Further inputs to compare on, each in the form of `args`.
+        repair: Options of `onnxfix.repair`, such as `rtol`, `custom_ops` or `ranges`.
+            `{"require": None}` accepts an axis that could not be compared with the module.
+        max_seconds: No further step is begun after this time.
 
     Raises:
         RepairError: The export cannot be made to agree with the module. `f` is not written; the
@@ -56,15 +73,17 @@ def export(model: Any, args: Any = (), f: Any = None, **options: Any) -> ONNXPro
             another exporter or opset.
     """
     _SIGNATURE.bind(model, args, f, **options)
+    settings = Settings(examples, repair or {}, max_seconds)
     if _saving.is_path(f):
         check_destination(f)
     elif f is not None and not hasattr(f, "write"):
         raise InputError(f"f must be a path, a binary file or None, not {type(f).__name__}")
     with _exclusively():
         if isinstance(model, ExportedProgram):
-            return _export_program(model, args, f, options)
+            return _export_program(model, args, f, options, settings)
         with tempfile.TemporaryDirectory(prefix="onnxfix-", ignore_cleanup_errors=True) as folder:
-            return _export_module(_exporter(model, args, f, options, Path(folder).resolve()), f)
+            exporter = _exporter(model, args, f, options, Path(folder).resolve())
+            return _export_module(exporter, f, settings)
 
 
 @contextlib.contextmanager
@@ -95,13 +114,15 @@ def _exporter(module: Any, args: Any, f: Any, options: dict[str, Any], folder: P
     return ScriptExporter(module, example, options, Snapshot(module), folder)
 
 
-def _export_module(exporter: Exporter, f: Any) -> ONNXProgram | None:
+def _export_module(exporter: Exporter, f: Any, settings: Settings) -> ONNXProgram | None:
     options, dynamo = exporter.options, isinstance(exporter, DynamoExporter)
     draft = first_draft(exporter)
     training = None if dynamo else _MODES.get(options.get("training", TrainingMode.EVAL))
     reference = Reference(exporter.module, exporter.snapshot, training)
     try:
-        result = deliver(exporter, Goal.of(draft, exporter.rules(draft), reference), draft)
+        with spinner(options.get("verbose") is not False) as show:
+            goal = Goal.of(draft, exporter.rules(draft), reference)
+            result = deliver(exporter, goal, draft, settings, settings.clock(show))
     except RefusalError as refusal:
         report = Report("refused", unwritten(refusal.findings), passes=refusal.passes)
         _refuse(report, draft.model, f, options, dynamo)
@@ -113,13 +134,14 @@ def _export_module(exporter: Exporter, f: Any) -> ONNXProgram | None:
 
 
 def _export_program(
-    exported: ExportedProgram, args: Any, f: Any, options: dict[str, Any]
+    exported: ExportedProgram, args: Any, f: Any, options: dict[str, Any], settings: Settings
 ) -> ONNXProgram:
     """The module is gone, so the program's own axes are the goal and its graph is the truth."""
     program = torch.onnx.export(exported, args, None, **options)
     assert program is not None
     try:
-        fixed, report = repair_program(program, {"keep_static": True, "require": "verified"})
+        asked = {"keep_static": True, "require": "verified", **settings.repair}
+        fixed, report = repair_program(program, asked, settings.examples)
     except RepairError as error:
         _refuse(error.report, program.model, f, options, True)
     if f is not None:

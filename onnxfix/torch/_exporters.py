@@ -23,14 +23,16 @@ from onnxfix._errors import InputError
 from onnxfix._graphs import real_inputs
 from onnxfix._options import unknown
 from onnxfix._passes import opset
-from onnxfix._results import Finding, PassRun
-from onnxfix.torch._arguments import Arguments
+from onnxfix._results import Finding
+from onnxfix.torch._arguments import Arguments, positional, split
+from onnxfix.torch._istft import RealInverse
 from onnxfix.torch._program import inputs_of
 from onnxfix.torch._reference import Inputs, Reference
 from onnxfix.torch._rules import DimRule, Place, check_example, rule_of
 from onnxfix.torch._spec import Spec, entry_for, usable
 from onnxfix.torch._spectrum import RealSpectra, Watch
 from onnxfix.torch._state import Snapshot
+from onnxfix.torch._terminal import held_back
 
 logger = logging.getLogger("onnxfix")
 # Options that print or write files. They apply to the first export only.
@@ -49,13 +51,12 @@ class Draft:
     inputs: Inputs
     program: ONNXProgram | None = None
     notes: tuple[Finding, ...] = ()
-    passes: tuple[PassRun, ...] = ()  # that changed the model since
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """The exporter has given its warnings once."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), held_back(shown=False):
         warnings.simplefilter("ignore")
         yield
 
@@ -82,13 +83,17 @@ class ScriptExporter:
         with Watch() as watch:
             Reference(self.module, self.snapshot, training=False).answer(self.example)
         self.has_spectrum = watch.seen
-        return self._draft(self.example, self.options)
+        with held_back(shown=True):
+            return self._draft(self.example, self.options)
 
     def again(self, arguments: Arguments, unfolded: bool = False) -> Draft:
         """With `unfolded`, a slice of a weight stays a Slice, whose bounds can be read."""
         folding = {"do_constant_folding": False} if unfolded else {}
         with quietly():
             return self._draft(arguments, {**self.options, **SILENT, **folding})
+
+    def read(self, example: Any) -> Arguments:
+        return Arguments.of(positional(self.module, *split(self.module, example, None)), None)
 
     def rules(self, draft: Draft) -> dict[Place, DimRule]:
         rules: dict[Place, DimRule] = {}
@@ -140,6 +145,7 @@ class DynamoExporter:
     options: Mapping[str, Any]
     snapshot: Snapshot
     spec: Spec = field(init=False)
+    _inverts: bool = False  # whether the module calls `torch.istft`
     _demands: list[str] = field(default_factory=lambda: list(DEMANDS))
 
     def __post_init__(self) -> None:
@@ -150,12 +156,19 @@ class DynamoExporter:
             del self._demands[1:]
 
     def first(self) -> Draft:
+        if not isinstance(self.module, torch.jit.ScriptModule):
+            with Watch() as watch:
+                Reference(self.module, self.snapshot).answer(self.example)
+            self._inverts = watch.inverted
         return self._draft(self.example, self.options)
 
     def again(self, arguments: Arguments, unfolded: bool = False) -> Draft:
         with quietly():
             folding = {"optimize": False} if unfolded else {}
             return self._draft(arguments, {**self.options, **SILENT, **folding})
+
+    def read(self, example: Any) -> Arguments:
+        return Arguments.of(*split(self.module, example, None))
 
     def rules(self, draft: Draft) -> dict[Place, DimRule]:
         return self.spec.rules
@@ -178,7 +191,11 @@ class DynamoExporter:
         errors: list[Exception] = []
         for demand in self._demands:
             try:
-                program = self._export(arguments, demand, options)
+                with (
+                    held_back(shown=True),
+                    RealInverse() if self._inverts else contextlib.nullcontext(),
+                ):
+                    program = self._export(arguments, demand, options)
                 break
             except torch.onnx.OnnxExporterError as error:
                 errors.append(error)

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
+import torch
 
 from onnxfix._graphs import dims_of, real_inputs
 from onnxfix._results import Finding
@@ -60,7 +61,9 @@ class Goal:
         fixed = [
             place
             for place, rule in named.items()
-            if rule.optional and goal.other(goal.sizes, rule.name or "") is None
+            if rule.optional
+            and rule.name not in goal.sums
+            and goal.other(goal.sizes, rule.name or "") is None
         ]
         notes = (
             Finding("fixed-axis", None, "note", f"the module fixes axis {a} of {inputs[k].name!r}")
@@ -89,8 +92,46 @@ class Goal:
             shapes[leaf][axis] = rule.size(sizes[rule.name or ""])
         return {leaf: tuple(shape) for leaf, shape in shapes.items()}
 
+    @functools.cached_property
+    def sums(self) -> dict[str, tuple[str | int, ...]]:
+        """The masks that are as long as a cache and the new tokens, with those two lengths.
+
+        A module may take a longer mask too, and then ignores a part that its export reads.
+        """
+        leaves, sizes = self.example.leaves, self.sizes
+        found: dict[str, tuple[str | int, ...]] = {}
+        plain = {p: r.name or "" for p, r in self.rules.items() if (r.scale, r.offset) == (1, 0)}
+        pasts = {n for (k, a), n in plain.items() if leaves[k].dim() == 4 and a in (1, 2)}
+        rows = {k: x for k, x in enumerate(leaves) if torch.is_tensor(x) and x.dim() in (2, 3)}
+        for (leaf, axis), name in plain.items():
+            mask = leaves[leaf]
+            if (
+                axis != 1
+                or mask.dim() != 2
+                or name in pasts
+                or not ((mask == 0) | (mask == 1)).all()
+            ):
+                continue
+            news = [(plain.get((k, 1), x.shape[1]), x.shape[1]) for k, x in rows.items()]
+            for past, (new, count) in itertools.product(sorted(pasts), news):
+                if new != name and sizes[past] + count == sizes[name]:
+                    found.setdefault(name, (past, new))
+        return found
+
+    def with_sums(self, sizes: Sizes) -> Sizes:
+        def total(terms: tuple[str | int, ...]) -> int:
+            return sum(sizes[term] if isinstance(term, str) else term for term in terms)
+
+        return sizes | {name: total(terms) for name, terms in self.sums.items()}
+
     def at(self, sizes: Sizes, fresh: bool = False) -> Arguments:
-        return self.example.resized(self.shapes(sizes), fresh)
+        arguments = self.example.resized(self.shapes(sizes), fresh)
+        frames = {
+            self.example.leaves[leaf].shape[axis]: arguments.leaves[leaf].shape[axis]
+            for leaf, axis in self.rules
+            if self.example.leaves[leaf].dim() > 1
+        }
+        return arguments.with_lengths(self.example, frames)
 
     def covers(self, arguments: Arguments) -> bool:
         """Whether the shapes keep the rules."""
@@ -101,14 +142,14 @@ class Goal:
     def allows(self, sizes: Sizes) -> bool:
         moved = {name: size for name, size in sizes.items() if size != self.sizes[name]}
         wanted = ((r, r.size(moved[r.name])) for r in self.rules.values() if r.name in moved)
-        return all(rule.nearest(size) == size for rule, size in wanted)
+        return sizes == self.with_sums(sizes) and all(r.nearest(n) == n for r, n in wanted)
 
     def moves(self, start: Sizes, name: str, targets: Iterable[int]) -> Iterator[Sizes]:
         """`start` with one axis at each target: alone, then with those that may be tied to it."""
         groups = self._companies(name)
         for target, group in itertools.product(dict.fromkeys(targets), groups):
             sizes = start | {other: start[other] + target - start[name] for other in group}
-            if target != start[name] and self.allows(sizes):
+            if (sizes := self.with_sums(sizes))[name] != start[name] and self.allows(sizes):
                 yield sizes
 
     def _companies(self, name: str) -> list[tuple[str, ...]]:

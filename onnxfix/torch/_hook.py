@@ -6,13 +6,14 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from onnxfix.torch._export import export, is_exporting
+from onnxfix.torch._settings import MAX_SECONDS, Settings
 
 
 class _Patch:
@@ -20,20 +21,20 @@ class _Patch:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._blocks = 0
+        self._blocks: list[Settings] = []  # the last one counts
         self._original = self._stand_in = torch.onnx.export
 
-    def enter(self) -> None:
+    def enter(self, settings: Settings) -> None:
         with self._lock:
             if not self._blocks:
                 self._original = torch.onnx.export
                 self._stand_in = self._wrap(self._original)
                 _rebind(self._original, self._stand_in)
-            self._blocks += 1
+            self._blocks.append(settings)
 
-    def leave(self) -> None:
+    def leave(self, settings: Settings) -> None:
         with self._lock:
-            self._blocks -= 1
+            self._blocks = [block for block in self._blocks if block is not settings]
             if not self._blocks:
                 _rebind(self._stand_in, self._original)
                 torch.onnx.export = self._original
@@ -42,8 +43,9 @@ class _Patch:
         @functools.wraps(original)
         def stand_in(*args: Any, **kwargs: Any) -> Any:
             # Somebody may keep this function beyond the block.
-            active = self._blocks and not is_exporting()
-            return (export if active else original)(*args, **kwargs)
+            if not (blocks := self._blocks[-1:]) or is_exporting():
+                return original(*args, **kwargs)
+            return export(*args, **(vars(blocks[0]) | kwargs))
 
         return stand_in
 
@@ -61,10 +63,18 @@ _patch = _Patch()
 
 
 @contextlib.contextmanager
-def hook() -> Iterator[None]:
-    """Make `torch.onnx.export` behave as `onnxfix.torch.export` in the block, in all threads."""
-    _patch.enter()
+def hook(
+    *,
+    examples: Sequence[Any] = (),
+    repair: Mapping[str, Any] | None = None,
+    max_seconds: float = MAX_SECONDS,
+) -> Iterator[None]:
+    """Make `torch.onnx.export` behave as `onnxfix.torch.export` in the block, in all threads.
+
+    The arguments are passed on to each such export.
+    """
+    _patch.enter(settings := Settings(examples, repair or {}, max_seconds))
     try:
         yield
     finally:
-        _patch.leave()
+        _patch.leave(settings)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -17,18 +17,24 @@ from onnxfix._graphs import real_inputs
 from onnxfix._options import Options
 from onnxfix._options import Reference as Oracle
 from onnxfix._report import Report
-from onnxfix.torch._arguments import Arguments
-from onnxfix.torch._reference import Inputs, Reference, filled
+from onnxfix.torch._arguments import Arguments, split
+from onnxfix.torch._reference import Inputs, Reference, feed_of, filled
 from onnxfix.torch._state import Snapshot
 
 logger = logging.getLogger("onnxfix")
 
 
-def repair_program(program: ONNXProgram, options: Mapping[str, Any]) -> tuple[ONNXProgram, Report]:
+def repair_program(
+    program: ONNXProgram, options: Mapping[str, Any], examples: Sequence[Any] = ()
+) -> tuple[ONNXProgram, Report]:
     """A repaired copy of `program`, and the report."""
     keywords: Any = dict(options)
     if keywords.get("reference") is None and keywords.get("verify", True):
         keywords["reference"] = _own_reference(program)
+    exported = program.exported_program
+    if examples and exported and (inputs := inputs_of(exported, program.model)):
+        given = (Arguments.of(*split(exported.module(), example, None)) for example in examples)
+        keywords["inputs"] = [feed_of(arguments, inputs, program.model) for arguments in given]
     model, report = repair_in_memory(program.model, Options.of(keywords))
     return ONNXProgram(model, program.exported_program), report
 

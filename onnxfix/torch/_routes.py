@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from onnxfix._driver import Progress
 from onnxfix._errors import InputError, OnnxfixError
-from onnxfix._findings import RefusalError
-from onnxfix._results import Finding
+from onnxfix._findings import RefusalError, refused
+from onnxfix._passes.moved_constant import CODE as MOVED
+from onnxfix._results import Finding, listed
 from onnxfix.torch._arguments import Arguments
-from onnxfix.torch._attempt import Result, attempt
+from onnxfix.torch._attempt import Attempt, Result
 from onnxfix.torch._exporters import (
     Draft,
     DynamoExporter,
@@ -20,8 +22,8 @@ from onnxfix.torch._exporters import (
     first_line,
 )
 from onnxfix.torch._goal import Goal, Sizes, spell
-from onnxfix.torch._refit import refit
-from onnxfix.torch._sweep import Trials
+from onnxfix.torch._settings import OutOfTimeError, Settings
+from onnxfix.torch._trials import Trials
 
 logger = logging.getLogger("onnxfix")
 NEWEST_SCRIPT_OPSET = 20
@@ -59,51 +61,71 @@ def _other_exports(exporter: Exporter) -> Iterator[tuple[str, Callable[[], Any]]
     )
 
 
-def deliver(exporter: Exporter, goal: Goal, first: Draft) -> Result:
+def deliver(
+    exporter: Exporter, goal: Goal, first: Draft, settings: Settings, progress: Progress
+) -> Result:
     """The first repair that agrees with the module. A refusal is that of the first draft."""
     refusals: list[RefusalError] = []
     narrow: list[Result] = []
     remarks: list[Finding] = []
-    trials = Trials(goal, first)
-    for aim, draft in _drafts(exporter, goal, first, trials, remarks):
-        try:
-            result = attempt(aim, draft, trials)
-        except RefusalError as refusal:
-            logger.debug("this draft is refused: %s", refusal)
-            refusals.append(refusal)
-            continue
-        if result.whole:
-            return result
-        narrow.append(result)
+    trials = Trials.of(goal, first, [exporter.read(example) for example in settings.examples])
+    try:
+        for aim, drafts in _drafts(exporter, goal, first, progress):
+            try:
+                result = Attempt(aim, drafts, trials, settings, progress).result()
+            except RefusalError as refusal:
+                logger.debug("this draft is refused: %s", refusal)
+                refusals.append(refusal)
+                remarks += _differences(drafts, refusal)
+                continue
+            if result.whole:
+                return result
+            narrow.append(result)
+    except RefusalError as refusal:
+        remarks += refusal.findings
+    except OutOfTimeError as step:
+        message = f"{settings.max_seconds:g} s were used up before {step}"
+        refusals.insert(
+            0, RefusalError([refused("out-of-time", None, message, "raise max_seconds")])
+        )
     if narrow:
         logger.warning("the model takes fewer sizes than the module:\n%s", narrow[0].report)
         return narrow[0]
-    raise RefusalError([*refusals[0].findings, *first.notes, *remarks], refusals[0].passes)
+    findings = (f for f in refusals[0].findings if f.code != "further-export")
+    raise RefusalError([*findings, *first.notes, *remarks], refusals[0].passes)
 
 
 def _drafts(
-    exporter: Exporter, goal: Goal, first: Draft, trials: Trials, remarks: list[Finding]
-) -> Iterator[tuple[Goal, Draft]]:
-    """The export as it came; one from a plainer example; one with formulas for its constants."""
-    yield goal, first
+    exporter: Exporter, goal: Goal, first: Draft, progress: Progress
+) -> Iterator[tuple[Goal, list[Draft]]]:
+    """The export as it came; one from a plainer example; and several, at different sizes."""
+    yield goal, [first]
     if not goal.rules:
         return
     if (tied := goal.tied()).rules != goal.rules:
         goal = tied
-        yield goal, first
-    try:
-        start = goal.plain_sizes(distinct=True)
-        if start != goal.sizes:
-            draft = _noted(_again(exporter, goal.at(start)), first, f"at {spell(start)}")
-            yield goal, draft
-        others = _other_sizes(goal, start)
-        for sizes in others:  # a constant that moves there and fits no formula must not slip by
-            trials.add(goal, sizes)
-        base, *drafts = (_again(exporter, goal.at(s), unfolded=True) for s in (start, *others))
-        where = f"at {'; '.join(map(spell, (start, *others)))}"
-        yield goal, refit([_noted(base, first, where), *drafts], remarks)
-    except RefusalError as refusal:
-        remarks += refusal.findings
+        yield goal, [first]
+
+    def again(sizes: Sizes, unfolded: bool) -> Draft:
+        progress(f"exporting at {spell(sizes)}")
+        return _again(exporter, goal.at(sizes), unfolded)
+
+    start = goal.plain_sizes(distinct=True)
+    if start != goal.sizes:
+        yield goal, [_noted(again(start, False), first, f"at {spell(start)}")]
+    every = [start, *_other_sizes(goal, start)]
+    base, *others = (again(sizes, True) for sizes in every)
+    yield goal, [_noted(base, first, f"at {'; '.join(map(spell, every))}"), *others]
+
+
+def _differences(drafts: list[Draft], refusal: RefusalError) -> Iterator[Finding]:
+    """What differs among several exports that could not be made into one."""
+    if len(drafts) > 1:
+        yield from (replace(f, status="found") for f in refusal.findings if f.code == MOVED)
+    if len(set(counts := [len(draft.model.graph) for draft in drafts])) > 1:
+        message = f"at other sizes the exporter writes other nodes ({listed(counts)} of them)"
+        advice = "if a Python loop or branch follows a size, write it with tensor operations"
+        yield Finding("graph-varies", None, "found", message, advice=advice)
 
 
 def _again(exporter: Exporter, arguments: Arguments, unfolded: bool = False) -> Draft:

@@ -15,9 +15,16 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from onnxfix.torch import _istft
+
 # What does the same to the real and to the imaginary parts.
 LAYOUT = {"clone", "contiguous", "detach", "flatten", "flip", "movedim", "narrow", "permute"}
 LAYOUT |= {"reshape", "squeeze", "swapaxes", "transpose", "unflatten", "unsqueeze", "view"}
+MAKERS: dict[Any, Callable[..., tuple[torch.Tensor, torch.Tensor]]] = {
+    torch.complex: lambda real, imag: (real, imag),
+    torch.polar: lambda radius, angle: (radius * angle.cos(), radius * angle.sin()),
+    torch.view_as_complex: lambda pairs: (pairs.select(-1, 0), pairs.select(-1, 1)),
+}
 SHAPE = {"device", "dim", "ndim", "shape", "size"}
 
 
@@ -53,6 +60,9 @@ class Spectrum:
         return self._each(lambda part: part[index])
 
     def __mul__(self, factor: Any) -> Spectrum:
+        if isinstance(factor, Spectrum):
+            a, b, c, d = self.real, self.imag, factor.real, factor.imag
+            return Spectrum(a * c - b * d, a * d + b * c)
         return self._each(lambda part: part * _real(factor, "*"))
 
     __rmul__ = mul = __mul__
@@ -96,10 +106,14 @@ def _is_complex_stft(func: Any, kwargs: Any) -> bool:
 
 
 class RealSpectra(TorchFunctionMode):
-    """Under this mode, a complex STFT gives a `Spectrum`."""
+    """Under this mode, a complex STFT gives a `Spectrum`, and its inverse takes one."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         run = functools.partial(func, *args, **(kwargs or {}))
+        if _istft.takes(func, kwargs):
+            return _istft.istft(*args, **(kwargs or {}))
+        if func in MAKERS and not kwargs:
+            return Spectrum(*MAKERS[func](*args))
         if not _is_complex_stft(func, kwargs):
             return run()
         pairs = run(return_complex=False)
@@ -107,10 +121,11 @@ class RealSpectra(TorchFunctionMode):
 
 
 class Watch(TorchFunctionMode):
-    """Notes whether a complex STFT is computed."""
+    """Notes whether a complex STFT is computed, and whether one is inverted."""
 
-    seen = False
+    seen = inverted = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen |= _is_complex_stft(func, kwargs)
+        self.inverted |= _istft.takes(func, kwargs)
+        self.seen |= self.inverted or _is_complex_stft(func, kwargs)
         return func(*args, **(kwargs or {}))

@@ -58,7 +58,7 @@ def export(path):
         with onnxfix.torch.reports() as reports:
             onnxfix.torch.export(module, args, path, verbose=False, **options)
         (report,) = reports
-        assert all(axis.evidence == "verified" for axis in report.axes)
+        assert all(axis.evidence == "verified" for axis in report.axes), str(report)
         return report
 
     return run

@@ -15,7 +15,7 @@ from onnxfix._verify import ties
 from onnxfix._verify.compare import Difference, Tolerance, largest_gap, varies
 from onnxfix._verify.evidence import Answer, Comparison
 from onnxfix._verify.exam import Exam, FeedMaker, Run, where
-from onnxfix._verify.examples import EXPECTED, in_order
+from onnxfix._verify.examples import in_order
 from onnxfix._verify.new_sizes import run_at
 from onnxfix._verify.probes import Sizes
 from onnxfix._verify.runner import Feed, Outputs, Runner
@@ -26,12 +26,11 @@ ADVICE = "the file holds the traced size in a way that cannot be recovered from 
 
 
 def compare(exam: Exam, runs: list[Run]) -> list[Comparison]:
-    found, sources = [], set()
+    found, sources = [], set[str]()
+    exports = {example.source for example in exam.job.examples if example.made_up}
     for run in (run for run in runs if run.expected is not None):
         off = _difference(exam, run, run.expected or ())
-        louder = (
-            run.source in sources and run.source != EXPECTED
-        )  # an export's first input is plain
+        louder = run.source in sources & exports  # the first input of an export is a plain one
         if not (off and louder and exam.is_unstable(exam.staged, run.feed)):
             found.append(_record(exam, run, run.expected or (), run.source, off))
         sources.add(run.source)
