@@ -59,15 +59,16 @@ def main() -> None:
         mean=weights(3),
     )
     # The kernel of 4 may be meant as such, or be an adaptive pool to 3 cells.
-    save(
-        "pyramid",
-        """(float[1,2,12] x) => (float[1,2,12] y) {
-            [pool] p = AveragePool<kernel_shape=[4], strides=[4]>(x)
-            [resize] u = Resize(p, "", "", sizes)
-            y = Add(u, x)
-        }""",
-        sizes=[1, 2, 12],
-    )
+    for name, seq in (("pyramid", 12), ("pyramid-18", 18), ("pyramid-30", 30)):
+        save(
+            name,
+            f"""(float[1,2,{seq}] x) => (float[1,2,{seq}] y) {{
+                [pool] p = AveragePool<kernel_shape=[{seq // 3}], strides=[{seq // 3}]>(x)
+                [resize] u = Resize(p, "", "", sizes)
+                y = Add(u, x)
+            }}""",
+            sizes=[1, 2, seq],
+        )
     # How many scores are kept depends on the data.
     save(
         "detector",

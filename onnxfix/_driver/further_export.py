@@ -26,7 +26,7 @@ def advise(findings: Sequence[Finding], request: Request, job: Job) -> Iterator[
     for name in lengths:
         size = max([request.sizes[name], *(export.sizes[name] for export in job.exports)])
         # A round size may have to be one. An odd number of such blocks shows every rounding.
-        block = next((b for b in BLOCKS if size % b == 0 and size > 2 * b), 1)
+        block = next((b for b in BLOCKS if size % b == 0 and size > 4 * b), 1)
         larger = itertools.count(
             (size + size // 4) // block // 2 * 2 * block + 3 * block, 2 * block
         )

@@ -18,7 +18,7 @@ from onnxfix._findings import RefusalError, suspects
 from onnxfix._graphs import last_node
 from onnxfix._options import Multiple, Options
 from onnxfix._results import Axis, Finding
-from onnxfix._shapes import roles
+from onnxfix._shapes import readings, roles
 from onnxfix._shapes.request import Request
 from onnxfix._verify import final
 from onnxfix._verify.candidate import Candidate
@@ -68,8 +68,8 @@ class Search:
         """With true answers at hand, the open questions are settled by trying each reading."""
         options, has_truth = self.start.goal.options, self.start.job.has_truth
         queue, first, as_written = [dict(options.assume)], None, None
-        readings = itertools.islice(queue, MAX_READINGS)
-        for assume in readings:
+        waiting = itertools.islice(queue, MAX_READINGS)
+        for assume in waiting:
             try:
                 found = self._try_strategies(request, replace(options, assume=assume))
             except InputError:
@@ -78,7 +78,7 @@ class Search:
                 continue  # one of these answers took away the choice that another makes
             except RefusalError as refusal:
                 first = first or refusal
-                more = _readings(refusal.findings, assume) if has_truth else ()
+                more = _readings(self._testable(refusal.findings), assume) if has_truth else ()
                 queue.extend(reading for reading in more if reading not in queue)
                 continue
             doubts = [f for f in suspects(found.loop.findings) if has_truth and _in_doubt(f, found)]
@@ -88,12 +88,18 @@ class Search:
                 as_written = found
                 queue += _readings(doubts, assume)
             elif self._was_told(found) and not doubts:
-                rivals = [r for r in readings if r.keys() == assume.keys() and r != assume]
+                rivals = [r for r in waiting if r.keys() == assume.keys() and r != assume]
                 return self._against(found, rivals)
         if as_written is not None:
             return as_written
         assert first is not None
         raise first
+
+    def _testable(self, findings: list[Finding]) -> list[Finding]:
+        """The exports that a formula was fitted to cannot choose it as well."""
+        job = self.start.job
+        further = job.options.reference is not None or any(e.outputs for e in job.given)
+        return [finding for finding in findings if further or finding.code != readings.CODE]
 
     def _against(self, found: Delivery, rivals: list[dict[str, str]]) -> Delivery:
         """Answers that fit another reading as well have verified neither."""

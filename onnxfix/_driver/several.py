@@ -18,7 +18,7 @@ from onnxfix._driver.request import read_request
 from onnxfix._driver.run import Progress, open_loop, refused_report, run_loop
 from onnxfix._errors import InputError
 from onnxfix._exports import inputs
-from onnxfix._exports.counterpart import check_weights, counterpart
+from onnxfix._exports.counterpart import check_weights, counterpart, moved_attributes
 from onnxfix._exports.matching import Matching, Side
 from onnxfix._files import Document
 from onnxfix._findings import RefusalError
@@ -66,7 +66,7 @@ class Export:
 def name_of(source: Any, position: int) -> str:
     if isinstance(source, str | os.PathLike):
         return os.fspath(source)
-    return f"also[{position - 1}]" if position else "the model"
+    return f"also[{position - 1}]" if position else "the first export"
 
 
 def run(
@@ -111,9 +111,7 @@ def _surveyed(name: str, document: Document, loop: PassLoop) -> Export:
             raise InputError(f"{problem}; with --also, give exports of fixed sizes")
     assert start.baseline is not None and job.sampler is not None
     feed, staged = start.baseline.feed, start.baseline.staged
-    examples = [
-        Example(feed, start.baseline.outputs, f"the export {os.path.basename(name)}", made_up=True)
-    ]
+    examples = [Example(feed, start.baseline.outputs, os.path.basename(name), made_up=True)]
     if loud := signals(feed, job.sampler.inputs):
         with contextlib.suppress(RunError):
             feed = louder(job.feed(request.bind(), {}, seed=1), loud, *LOUDNESS[0])
@@ -153,6 +151,9 @@ def _from_the_best(exports: list[Export], check_only: bool) -> Result:
             return Result(
                 base.document, None if model is None else _described_as(model, exports[0]), report
             )
+        named = {finding.node for finding in report.findings if finding.status == "found"}
+        moved = (f for f in moved_attributes(base.side, job.exports) if f.node not in named)
+        report = replace(report, findings=(*report.findings, *moved))
         refusals.append(Result(base.document, None, report))
     return refusals[0]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -11,6 +11,7 @@ from onnxfix._errors import InputError
 from onnxfix._exports.matching import RESIZING, Matching, Side, attributes
 from onnxfix._families import LAYERS
 from onnxfix._graphs import key, label
+from onnxfix._results import Finding
 from onnxfix._shapes.ops.slicing import HUGE
 from onnxfix._shapes.others import Counterpart, Use
 from onnxfix._sizes.algebra import Kind
@@ -51,6 +52,17 @@ def _doing_nothing(side: Side, node: ir.Node) -> Iterator[tuple[int, np.ndarray,
         own = side.analysis.operand(node, index).value if index < len(node.inputs) else None
         if own is not None:
             yield index, own, np.full_like(own, number)
+
+
+def moved_attributes(side: Side, others: Sequence[Counterpart]) -> Iterator[Finding]:
+    """The attributes that differ among the exports, which may be why a repair was refused."""
+    for node in side.nodes:
+        matched = [other.attributes[key(node)] for other in others if key(node) in other.attributes]
+        for name, own in attributes(node).items():
+            if any(found.get(name, own) != own for found in matched):
+                shown = ", ".join(str(x) for x in (own, *(found.get(name) for found in matched)))
+                message = f"the attribute {name} was {shown} in the exports"
+                yield Finding("moved-attribute", label(node), "found", message)
 
 
 def check_weights(matching: Matching, ours: str, theirs: str) -> None:

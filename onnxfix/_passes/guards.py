@@ -20,7 +20,8 @@ from onnxfix._graphs import real_inputs
 from onnxfix._passes.base import Context, Pass
 from onnxfix._rewrite.edits import Guard, Rewrite
 from onnxfix._rewrite.expr import Expr, call, cast, ref, sizes
-from onnxfix._sizes.limits import holds, sizes_to_try
+from onnxfix._shapes.analysis import Origin
+from onnxfix._sizes.limits import LARGEST, holds, sizes_to_try
 from onnxfix._sizes.solver import Condition
 
 # No runtime can go on where the operands of these do not fit. A Slice, a Gather or a pool can.
@@ -55,7 +56,7 @@ def _violation(guard: Guard) -> Expr:
 def _unenforced(context: Context) -> Iterator[Guard]:
     """Guards for the conditions on freed axes that nothing else would stop a run at."""
     freed = set(context.goal.request.to_free)
-    if not freed:
+    if not freed and not context.nodes("Slice"):
         return
     # A condition in a body need not hold where that body does not run.
     conditions = context.analysis.solver.conditions()
@@ -68,9 +69,19 @@ def _unenforced(context: Context) -> Iterator[Guard]:
     ]
     lax = {(c.gap, c.equal): c for c in conditions if c.node.op_type not in STRICT}
     for condition in sorted(lax.values(), key=lambda c: _excluded(c, []), reverse=True):
-        if any(s.name in freed for s in condition.gap.symbols) and _excluded(condition, enforced):
+        concerned = any(s.name in freed for s in condition.gap.symbols) or _ends_a_table(
+            context, condition
+        )
+        if concerned and _excluded(condition, enforced):
             enforced.append(condition)
             yield Guard(condition.left, condition.right, condition.equal, _in_words(condition))
+
+
+def _ends_a_table(context: Context, condition: Condition) -> bool:
+    """Beyond its table, a Slice gives other rows. So does an axis that otherwise works."""
+    node = condition.node
+    stored = node.op_type == "Slice" and context.analysis.operand(node, 0).origin is Origin.CONSTANT
+    return stored and not holds([condition], dict.fromkeys(condition.gap.symbols, LARGEST))
 
 
 def _excluded(condition: Condition, others: list[Condition]) -> int:

@@ -6,7 +6,7 @@ Div(x, 12.0), Div(x, 17.0) and Div(x, 19.0), at those lengths  ->  Div(x, Cast(s
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -15,12 +15,13 @@ from onnxfix._passes.base import Context, Pass
 from onnxfix._passes.formulas import reals, waves
 from onnxfix._results import listed
 from onnxfix._rewrite.edits import Guard, Rewrite
-from onnxfix._rewrite.expr import Expr, call, cast, const, reshape, scalar
+from onnxfix._rewrite.expr import Expr, call, cast, const, ref, reshape, scalar
 from onnxfix._shapes import readings
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._shapes.facts import FullLengths, TripCount
 from onnxfix._sizes.algebra import Kind, Size
 from onnxfix._sizes.fitting import At, Series
+from onnxfix._sizes.limits import holds, sizes_to_try
 
 CODE = "moved-constant"
 MOST_ENTRIES = 16  # of a constant that is fitted entry by entry
@@ -51,9 +52,28 @@ def plan(context: Context) -> Rewrite:
             continue
         rewrite.edit(node).operands[moved.index] = formula[0]
         rewrite.found(CODE, node, message, _show(moved.arrays[0]), formula[1])
-    for fact in analysis.facts(readings.Agreements).values():
-        rewrite.guards += [Guard(c.left, c.right, True, str(c)) for c in fact.conditions]
+    for node in context.nodes("Gemm") if analysis.others else ():
+        _rescale(analysis, rewrite, node)
+    size = analysis.solver.size
+    for c in (c for fact in analysis.facts(readings.Shown).values() for c in fact.conditions):
+        condition = replace(c, left=size(c.left), right=size(c.right))
+        grids = ({symbol: sizes_to_try(symbol)} for symbol in condition.gap.symbols)
+        if not all(holds([condition], grid).all() for grid in grids):
+            rewrite.guards.append(Guard(condition.left, condition.right, c.equal, str(condition)))
     return rewrite
+
+
+def _rescale(analysis: ShapeAnalysis, rewrite: Rewrite, node: ir.Node) -> None:
+    """Optimisers fold a factor into the attribute `alpha`, which takes no formula."""
+    found = [({}, node.attributes.get_float("alpha")), *analysis.others.attributes(node, "alpha")]
+    alphas = np.array([1 if alpha is None else alpha for _, alpha in found], np.float32)
+    points = [at for at, _ in found]
+    if np.ptp(alphas) and (term := reals.fit(alphas, points, analysis.sizes_seen())) is not None:
+        edit, first = rewrite.edit(node), ref(node.inputs[0])
+        edit.operands[0] = call("Mul", first, call("CastLike", term.expr, first))
+        edit.attributes["alpha"] = None
+        message = f"alpha was {', '.join(map(_show, alphas))} in the exports"
+        rewrite.found(CODE, node, message, _show(alphas[0]), term.text)
 
 
 def _moved(analysis: ShapeAnalysis) -> Iterator[Moved]:

@@ -50,6 +50,8 @@ def _question_area(
     batch = analysis.reading.batch
     for dim in map(analysis.solver.structured, dims):
         for part in dim.parts or (dim,):
+            if analysis.others.tell(part.size):
+                continue  # their answers will show it
             if part.factors and not part.static and not (batch and batch.atoms & part.size.atoms):
                 message = f"a stored table has a row for each of {dim.size}, which fits one grid"
                 choices.ask(CODE, node, message, ["first"])

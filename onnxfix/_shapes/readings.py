@@ -30,10 +30,14 @@ class Sighting:
 
 
 @dataclass(frozen=True)
-class Agreements:
-    """The exports fit several formulas at a node, so the model is limited to where they agree."""
+class Shown:
+    """The fact that the exports show what a node does only where these conditions hold."""
 
     conditions: list[Condition]
+
+
+def limit(analysis: ShapeAnalysis, condition: Condition) -> None:
+    analysis.facts(Shown).setdefault(condition.node, Shown([])).conditions.append(condition)
 
 
 def settle(analysis: ShapeAnalysis, sightings: Sequence[Sighting]) -> None:
@@ -122,7 +126,8 @@ def choose(
     default, topic = LIMIT if recurs else None, str(traced)
     names = [LIMIT, *options] if recurs else [*options]
     if (choice := choices.ask(CODE, node, message, names, default=default, topic=topic)) == LIMIT:
-        analysis.facts(Agreements).setdefault(node, Agreements([])).conditions.extend(agreements)
+        for agreement in agreements:
+            limit(analysis, agreement)
     return options.get(choice, found[0])
 
 

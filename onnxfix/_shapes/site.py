@@ -317,6 +317,9 @@ class Site:
         inputs = {i: self.axis(a, len(s)) for (i, a), s in zip(members, shapes, strict=True)}
         dims = [shape[axis] for shape, axis in zip(shapes, inputs.values(), strict=True)]
         may_be_one = frozenset(broadcasts)
+        if may_be_one and max(dim.traced for dim in dims) > 1:  # a 1 that is broadcast stays one
+            loose = (d.traced == 1 and d.size.has(Kind.MAYBE_BAKED) for d in dims)
+            dims = [self.fix(d) if fixes else d for d, fixes in zip(dims, loose, strict=True)]
         full = {
             i: d for i, d in zip(inputs, dims, strict=True) if d.size != 1 or i not in may_be_one
         }

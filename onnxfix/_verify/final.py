@@ -92,7 +92,7 @@ def _graded(exam: Exam, axis: Axis, comparisons: list[Comparison]) -> Axis:
                 functools.partial(_remainder, size, stride, symbol),
                 min(
                     exam.prober.count_remainders(name, size, stride),
-                    stride if stride <= SMALL_STRIDE else 2,
+                    stride if stride <= SMALL_STRIDE and not exam.job.exports else 2,
                 ),
             )
             for size, stride in strided

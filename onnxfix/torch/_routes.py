@@ -10,7 +10,6 @@ from typing import Any
 from onnxfix._driver import Progress
 from onnxfix._errors import InputError, OnnxfixError
 from onnxfix._findings import RefusalError, refused
-from onnxfix._passes.moved_constant import CODE as MOVED
 from onnxfix._results import Finding, listed
 from onnxfix.torch._arguments import Arguments
 from onnxfix.torch._attempt import Attempt, Result
@@ -27,6 +26,7 @@ from onnxfix.torch._trials import Trials
 
 logger = logging.getLogger("onnxfix")
 NEWEST_SCRIPT_OPSET = 20
+MOVED = ("moved-constant", "moved-attribute", "ambiguous-formula")
 
 
 def first_draft(exporter: Exporter) -> Draft:
@@ -121,7 +121,7 @@ def _drafts(
 def _differences(drafts: list[Draft], refusal: RefusalError) -> Iterator[Finding]:
     """What differs among several exports that could not be made into one."""
     if len(drafts) > 1:
-        yield from (replace(f, status="found") for f in refusal.findings if f.code == MOVED)
+        yield from (replace(f, status="found") for f in refusal.findings if f.code in MOVED)
     if len(set(counts := [len(draft.model.graph) for draft in drafts])) > 1:
         message = f"at other sizes the exporter writes other nodes ({listed(counts)} of them)"
         advice = "if a Python loop or branch follows a size, write it with tensor operations"

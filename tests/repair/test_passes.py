@@ -168,8 +168,15 @@ REQUESTS = {
 }
 # These run on every model. test_checks.py and test_declared.py have the cases for what they find.
 ALWAYS = {"rule-failed", "saved-shapes"}
-# test_held_sizes.py and test_hidden_traces.py have both cases for these, which need more set-up.
-ELSEWHERE = {"short-table", "split-by-count", "non-spatial-norm", "dropped-default", "output-shape"}
+# These need more set-up. See test_held_sizes.py, test_hidden_traces.py and test_several.py.
+ELSEWHERE = {
+    "short-table",
+    "split-by-count",
+    "non-spatial-norm",
+    "dropped-default",
+    "output-shape",
+    "moved-constant",
+}
 
 
 def test_every_pass_has_its_cases():

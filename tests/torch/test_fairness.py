@@ -172,7 +172,7 @@ class Relative(nn.Module):
         table = TABLE if x.shape[1] <= 500 else self.waves(x.shape[1])
         middle = table.shape[0] // 2
         rows = table[middle - x.shape[1] + 1 : middle + x.shape[1]]
-        return (x @ rows.T).tanh().mean(2)
+        return (x @ rows.T).abs().mean(2)
 
 
 TABLE = Relative.waves(500)

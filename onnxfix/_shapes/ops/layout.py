@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from onnxfix._shapes import readings
 from onnxfix._shapes.analysis import Lane
 from onnxfix._shapes.facts import Lengths, SqueezedAxes
 from onnxfix._shapes.lift import Lift, shifted
@@ -13,6 +14,7 @@ from onnxfix._shapes.site import Site, Turn, UnderivableError
 from onnxfix._sizes.algebra import Kind, Size, ceil_div, maximum
 from onnxfix._sizes.dims import Dim, joined, merged
 from onnxfix._sizes.fitting import Series
+from onnxfix._sizes.solver import Condition
 
 
 @rule("Transpose")
@@ -169,6 +171,8 @@ def _read_padding(op: Site, dim: Dim, lengths: Series, pads: list[Series]) -> tu
     totals = tuple(map(sum, zip(lengths.values, *(pad.values for pad in pads), strict=True)))
     series = Series(lengths.points, totals)
     length = op.moving(series, dim.size) if series.moves else Size.of(totals[0])
+    if min(pads[0].values + pads[1].values) >= 0:  # a formula must not turn padding into a crop
+        readings.limit(op.analysis, Condition(length, dim.size, False, op.node))
     if not pads[1].moves:
         return Dim(length), length - dim.size - pads[1].values[0]
     before = op.moving(pads[0], length - dim.size) if pads[0].moves else pads[0].values[0]
