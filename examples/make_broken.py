@@ -59,7 +59,7 @@ def main() -> None:
         mean=weights(3),
     )
     # The kernel of 4 may be meant as such, or be an adaptive pool to 3 cells.
-    for name, seq in (("pyramid", 12), ("pyramid-18", 18), ("pyramid-30", 30)):
+    for name, seq in (("pyramid", 12), ("pyramid18", 18), ("pyramid30", 30)):
         save(
             name,
             f"""(float[1,2,{seq}] x) => (float[1,2,{seq}] y) {{

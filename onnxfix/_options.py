@@ -180,7 +180,8 @@ def parse_dim(spec: object) -> int | Multiple:
     for form in forms:
         if (match := re.fullmatch(form, text)) and int(match["k"] or 1):
             return Multiple(match["n"], int(match["k"] or 1))
-    terms = [parse_dim(term) for term in text.split("+")] if "+" in text else []
+    parts = text.split("+")
+    terms = [parse_dim(term) for term in parts] if len(parts) > 1 and all(parts) else []
     if any(isinstance(term, Multiple) for term in terms):
         return Multiple("+".join(map(str, terms)))
     raise InputError(

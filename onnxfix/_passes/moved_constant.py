@@ -20,7 +20,7 @@ from onnxfix._shapes import readings
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._shapes.facts import FullLengths, TripCount
 from onnxfix._sizes.algebra import Kind, Size
-from onnxfix._sizes.fitting import At, Series
+from onnxfix._sizes.fitting import At, Clues, Series, formulas
 from onnxfix._sizes.limits import holds, sizes_to_try
 
 CODE = "moved-constant"
@@ -166,11 +166,14 @@ def _transformed(analysis: ShapeAnalysis, moved: Moved, rows: np.ndarray) -> For
 def _number(analysis: ShapeAnalysis, moved: Moved, column: np.ndarray) -> Formula | None:
     if not np.ptp(column):
         return const(column[0]), f"{column[0]:g}"
-    if column.dtype.kind == "f":
+    if not np.isfinite(column).all():
+        return None
+    series, whole = Series(moved.points, tuple(map(int, column))), not (column % 1).any()
+    is_count = whole and formulas(series, Clues(None, analysis.sizes_seen()))[1]
+    if column.dtype.kind == "f" and not is_count:
         term = reals.fit(column, moved.points, analysis.sizes_seen())
-        if term is not None or (column % 1).any():
+        if term is not None or not whole:
             return None if term is None else (term.expr, term.text)
-    series = Series(moved.points, tuple(map(int, column)))
     size = readings.choose(analysis, moved.node, series, _indexed_axis(analysis, moved))
     return scalar(size, column.dtype), str(size)
 

@@ -13,7 +13,7 @@ from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._sizes.algebra import Kind, Pair, Size, Symbol
 from onnxfix._sizes.dims import Dim
 from onnxfix._sizes.fitting import Clues, Series, differing, formulas
-from onnxfix._sizes.limits import holds, pinned, sizes_to_try
+from onnxfix._sizes.limits import holds, sizes_to_try
 from onnxfix._sizes.solver import Condition
 
 CODE, LIMIT = "ambiguous-formula", "limit"
@@ -84,6 +84,7 @@ def _fit(
     near = None if sighting.near is None else solver.size(sighting.near)
     near = near if near and all(s.kind is Kind.FREE for s in near.symbols) else None
     formula = choose(analysis, sighting.node, series, near, _steps(analysis, symbol, size))
+    analysis.see(Dim(formula))
     solver.unify(Dim(size), solver.structured(Dim(formula)), sighting.node)
 
 
@@ -113,7 +114,7 @@ def choose(
         return found[0]
     options = {str(formula): formula for formula in found[:4]}
     agreements = [Condition(found[0], other, True, node) for other in found[1:]]
-    recurs = bool(agreements) and all(_recurs(condition) for condition in agreements)
+    recurs = confirmed and bool(agreements) and all(_recurs(condition) for condition in agreements)
     fits = " and ".join(options) or "no known formula"
     message = f"a number is {listed(series.values)} in the exports, which fits {fits}"
     if agreements:
@@ -132,8 +133,13 @@ def choose(
 
 
 def _recurs(condition: Condition) -> bool:
-    far = ({symbol: sizes_to_try(symbol) + 2**12} for symbol in condition.gap.symbols)
-    return not pinned(condition) and all(holds([condition], grid).sum() > 1 for grid in far)
+    """Whether it holds at evenly spaced sizes, so that it can be stated as a limit."""
+    for symbol in condition.gap.symbols:
+        grid = np.arange(symbol.traced, symbol.traced + 1024)
+        found = grid[holds([condition], {symbol: grid})]
+        if len(found) < 8 or found[-1] < grid[-256] or np.ptp(np.diff(found)):
+            return False
+    return True
 
 
 def _telling(condition: Condition) -> str:

@@ -1,23 +1,25 @@
 """Find the formula for a whole number, given its value at the sizes of several exports.
 
-The simplest formulas come first. One with `k` numbers of its own counts only if more than `k`
-exports bear on it, so that at least one of them confirms it.
+The simplest formulas come first. Among many roundings one will fit two or three numbers by chance,
+so an unusual formula needs a third export, and is given together with all its rivals.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from onnxfix._sizes.algebra import Size, Symbol, minimum
+from onnxfix._sizes.algebra import Size, Symbol, maximum, minimum
 from onnxfix._sizes.limits import holds
 from onnxfix._sizes.solver import Condition
 
 At = Mapping[Symbol, int]  # the sizes of one export. Those of the first are the traced ones.
-MOST_TERMS, LARGEST_DIVISOR, SMALL_DIVISOR = 48, 64, 4
+MOST_TERMS, LARGEST_DIVISOR, LARGEST_DENOMINATOR = 48, 64, 10
+USUAL_DIVISORS = (2, 3, 4, 8, 16, 32, 64)
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,13 @@ class Clues:
 def formulas(series: Series, clues: Clues) -> tuple[list[Size], bool]:
     """The simplest formulas that give the series, and whether an export confirms them."""
     fitter = _Fitter(series, clues)
-    for rank in (fitter.plain, fitter.divided, fitter.combined, fitter.affine):
+    for rank in (fitter.plain, fitter.divided, fitter.combined):
         if found := list(dict.fromkeys(rank())):
             return found, True
-    return list(dict.fromkeys(fitter.affine(confirmed=False)))[:1], False
+    for rank, exports in ((fitter.affine, 3), (fitter.unusual, 3), (fitter.shifted, 4)):
+        if found := list(dict.fromkeys(rank())):
+            return found, len(set(series.values)) >= exports
+    return [], False
 
 
 def differing(sizes: Sequence[Size], conditions: Sequence[Condition]) -> list[Size]:
@@ -92,23 +97,25 @@ class _Fitter:
             yield from filter(self.series.is_given_by, self.all)
 
     def divided(self) -> Iterator[Size]:
-        """A multiple, a quotient or a difference, with nothing added."""
+        """A multiple, a usual quotient or a difference, with nothing added."""
         for sizes in (self.near, self.inputs):
             found = [f for size in sizes for f in self._simple(size)]
-            for divisors in (self.steps, range(2, LARGEST_DIVISOR + 1)):
+            for divisors in (self.steps, USUAL_DIVISORS):
                 found = found or [f for size in sizes for f in self._roundings(size, divisors)]
             if found:
                 yield from found
                 return
 
-    def _simple(self, size: Size) -> Iterator[Size]:
+    def _multiple(self, size: Size) -> Iterator[Size]:
         values = self._values(size)
-        if size not in self.near:
-            yield from self._shifted(size, values)
         factor = self.wanted[0] // values[0] if values[0] else 0
         if np.array_equal(values * factor, self.wanted):
             yield size * int(factor)
-        if np.array_equal(np.minimum(values, self.wanted.max()), self.wanted):
+
+    def _simple(self, size: Size) -> Iterator[Size]:
+        yield from self._shifted(size)
+        yield from self._multiple(size)
+        if np.array_equal(np.minimum(self._values(size), self.wanted.max()), self.wanted):
             yield minimum(size, int(self.wanted.max()))
         for other in self.terms if size in self.near else ():
             yield from filter(self.series.is_given_by, (size - other, size + other))
@@ -116,27 +123,25 @@ class _Fitter:
     def _roundings(
         self, size: Size, divisors: Collection[int], shifted: bool = False
     ) -> Iterator[Size]:
+        """The quotient and the multiple, rounded down and up."""
         x = self._values(size)
         for k in divisors:
-            for up in (0, k - 1):
-                values = (x + up) // k
-                variants = [(values, 1, 0), (values * k, k, 0)]
-                variants += [(x - values, -1, 1)] if k <= SMALL_DIVISOR else []
-                for result, factor, kept in variants:
-                    gaps = self.wanted - result
-                    if not np.ptp(gaps) and (shifted or not gaps[0]):
-                        yield (size + up) // k * factor + size * kept + int(gaps[0])
-
-    def _bears(self, size: Size, numbers: int) -> bool:
-        return len(set(self._values(size))) > numbers
+            for up, factor in itertools.product((0, k - 1), (1, k)):
+                gaps = self.wanted - (x + up) // k * factor
+                if not np.ptp(gaps) and (shifted or not gaps[0]):
+                    yield (size + up) // k * factor + int(gaps[0])
 
     def combined(self) -> Iterator[Size]:
-        """Other sizes, their products and sums, and a rounding by a known step, plus a number."""
-        pairs = itertools.combinations_with_replacement(self.inputs, 2)
+        """A multiple of another size; or that, a product, a sum or an extreme, plus a number."""
+        if found := [multiple for size in self.terms for multiple in self._multiple(size)]:
+            yield from found
+            return
+        pairs = list(itertools.combinations_with_replacement(self.inputs, 2))
         groups = (
             self.terms,
             [a * b for a, b in pairs],
             [near + size * sign for near in self.near for size in self.inputs for sign in (1, -1)],
+            [extreme(a, b) for a, b in pairs for extreme in (minimum, maximum)],
         )
         for group in groups:
             if found := [shifted for size in group for shifted in self._shifted(size)]:
@@ -145,15 +150,27 @@ class _Fitter:
         for size in self.near or self.inputs:
             yield from self._roundings(size, self.steps, shifted=True)
 
-    def affine(self, confirmed: bool = True) -> Iterator[Size]:
-        """`a*size + b`, or else a rounding by a small number, plus a number."""
-        sizes = [size for size in self.terms if not confirmed or self._bears(size, 2)]
-        for size in sizes:
+    def affine(self) -> Iterator[Size]:
+        """`a*size + b`, for the simplest size that has one."""
+        for size in self.terms:
             values = self._values(size)
             low, high = values.argmin(), values.argmax()
             slope = (self.wanted[high] - self.wanted[low]) // (values[high] - values[low])
             if found := list(self._shifted(size * int(slope), values * slope)):
                 yield from found
                 return
-        for size in (size for size in self.near or self.inputs if size in sizes):
-            yield from self._roundings(size, range(2, SMALL_DIVISOR + 1), shifted=True)
+
+    def unusual(self) -> Iterator[Size]:
+        """Any other rounding, and any share."""
+        pairs = itertools.combinations(range(2, LARGEST_DENOMINATOR + 1), 2)
+        shares = [(p, q) for p, q in pairs if math.gcd(p, q) == 1]
+        for size in self.near or self.inputs:
+            yield from self._roundings(size, range(2, LARGEST_DIVISOR + 1))
+            x = self._values(size)
+            for p, q in shares:
+                ups = (up for up in (0, q - 1) if np.array_equal((p * x + up) // q, self.wanted))
+                yield from ((size * p + up) // q for up in ups)
+
+    def shifted(self) -> Iterator[Size]:
+        for size in self.near or self.inputs:
+            yield from self._roundings(size, USUAL_DIVISORS, shifted=True)

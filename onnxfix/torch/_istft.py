@@ -50,7 +50,7 @@ def _basis(size: int, bins: int, normalized: bool) -> np.ndarray:
 
 
 def takes(func: Any, kwargs: Any) -> bool:
-    return func is torch.istft and not (kwargs or {}).get("return_complex")
+    return func in (torch.istft, torch.Tensor.istft) and not (kwargs or {}).get("return_complex")
 
 
 class RealInverse(TorchFunctionMode):

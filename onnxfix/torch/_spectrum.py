@@ -56,6 +56,8 @@ class Spectrum:
     def view_as_real(self) -> torch.Tensor:
         return torch.stack([self.real, self.imag], -1)
 
+    istft = _istft.istft
+
     def __getitem__(self, index: Any) -> Spectrum:
         return self._each(lambda part: part[index])
 

@@ -60,6 +60,15 @@ def picked(seq=12):
     return graph([1, seq], "y = Gather<axis=1>(x, at)", at=seq // 2)
 
 
+def last_chunk(seq=12):
+    size = -(-seq // 3)
+    return graph([1, seq], "a, b, y = Split<axis=1>(x, n)", n=[size, size, seq - 2 * size])
+
+
+def longer_side(height=8, width=12):
+    return graph([1, 1, height, width], "y = Mul(x, k)", k=1 / max(height, width))
+
+
 def padded_to_blocks(seq=12):
     body = "p = Pad(x, pads)" if seq % 4 else "p = Identity(x)"
     body += " y = Conv<strides=[4]>(p, w)"
@@ -159,11 +168,21 @@ MODELS = {
     "a cut from the start": cut(lambda n: 0, lambda n: 6),
     "a cut from the end": cut(lambda n: n - 6, lambda n: END),
     "a share": cut(lambda n: n // 3, lambda n: n),
+    "four fifths": cut(lambda n: 0, lambda n: n * 4 // 5),
+    "a clamped divisor": scaled(lambda n: min(n, 20)),
     "framing": lambda seq=12: lengths.framing(seq),
 } | {
     build.__name__: build
     for build in (
-        *(picked, padded_to_blocks, same_convolution, explicit_convolution, cells),
+        *(
+            picked,
+            last_chunk,
+            longer_side,
+            padded_to_blocks,
+            same_convolution,
+            explicit_convolution,
+            cells,
+        ),
         *(sliding_window, ramp, centred_table, marked_edge, anchors, position_grid, rotary_step),
         *(scale_in_weights, scale_in_alpha, in_a_branch, merged_constants, reordered),
     )
@@ -215,6 +234,14 @@ def test_padding_to_what_is_one_block_in_every_export_is_no_crop_beyond_it():
     fixed, _ = learn(build, new=[{"seq": 39}])
     with pytest.raises(Exception, match="onnxfix requires"):
         run(fixed, feed(fixed, seq=41))
+
+
+@pytest.mark.parametrize(
+    ("end", "lengths"), [(lambda n: n * 7 // 10, (12, 21, 34)), (lambda n: n - n // 5, (16, 32))]
+)
+def test_a_rounding_that_may_fit_by_chance_is_not_taken(end, lengths):
+    with pytest.raises(onnxfix.RepairError, match="ambiguous-formula"):
+        learn(cut(lambda n: 0, end), [{"seq": seq} for seq in lengths])
 
 
 def test_a_number_that_follows_no_formula_is_refused():

@@ -11,7 +11,7 @@ from fractions import Fraction
 import numpy as np
 
 from onnxfix._rewrite.expr import Expr, call, cast, const, scalar
-from onnxfix._sizes.algebra import Size, product
+from onnxfix._sizes.algebra import Size, maximum, minimum, product
 from onnxfix._sizes.fitting import At
 
 MOST_SIZES, MOST_FACTORS, LARGEST_DENOMINATOR = 32, 3, 64
@@ -67,7 +67,7 @@ def fit(values: np.ndarray, points: Sequence[At], sizes: Sequence[Size]) -> Term
 
 
 def _terms(points: Sequence[At], sizes: Sequence[Size], dtype: np.dtype) -> Iterator[Term]:
-    """The sizes, the products of the inputs' ones, quotients, and logarithms."""
+    """The sizes, the products and extremes of the inputs' ones, quotients, and logarithms."""
 
     def term(size: Size) -> Term:
         values = np.array([size.evaluate(at) for at in points], np.float64)
@@ -77,11 +77,14 @@ def _terms(points: Sequence[At], sizes: Sequence[Size], dtype: np.dtype) -> Iter
     choose = functools.partial(itertools.combinations_with_replacement, inputs)
     products = (product(factors) for count in counts for factors in choose(count))
     yield from map(term, dict.fromkeys([*sizes[:MOST_SIZES], *products]))
+    extremes = (f(*pair) for pair in itertools.combinations(inputs, 2) for f in (minimum, maximum))
+    yield from map(term, extremes)
     pairs = itertools.permutations(sizes[: MOST_SIZES // 4], 2)
     for top, bottom in [*pairs, *((s, s + k) for s in sizes[:MOST_SIZES] for k in (-1, 1))]:
         a, b = term(top), term(bottom)
         yield Term(a.values / b.values, call("Div", a.expr, b.expr), f"{a.text}/{b.text}")
-    for one in map(term, sizes[:MOST_SIZES]):
+    # The logarithms of two round sizes are in a simple ratio, which other numbers fit by chance.
+    for one in map(term, sizes[:MOST_SIZES] if len(points) > 2 else ()):
         yield Term(np.log(one.values), call("Log", one.expr), f"log({one.text})")
 
 
