@@ -26,6 +26,12 @@ def test_a_batch_of_independent_rows_is_freed_and_verified(tmp_path):
     assert [case for case in found if case["verdict"] not in ("right", "refused")] == []
 
 
+def test_three_exports_settle_nearly_every_program(tmp_path):
+    verdicts = [case["verdict"] for case in cases("exports", tmp_path)]
+    assert set(verdicts) <= {"right", "limited", "refused"}
+    assert verdicts.count("refused") <= 2
+
+
 def test_other_axes_are_freed_and_none_is_verified_wrongly(tmp_path):
     found = cases("all", tmp_path)
     assert sum(case["verdict"] == "right" for case in found) >= RIGHT

@@ -21,14 +21,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.generated", description=__doc__)
     parser.add_argument("--programs", type=int, default=200, metavar="N", help="default: 200")
     parser.add_argument("--start", type=int, default=0, metavar="SEED", help="the first seed")
-    parser.add_argument("--mode", choices=MODES, help="the axes to free (default: each mode)")
+    parser.add_argument(
+        "--mode", choices=MODES, action="append", help="may be repeated (default: each)"
+    )
     parser.add_argument("--jobs", type=int, default=2, help="worker processes (default: 2)")
     parser.add_argument("--show", type=int, metavar="SEED", help="print one case in full")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every case here")
     args = parser.parse_args()
     if args.jobs < 1 or args.programs < 1:
         parser.error("--jobs and --programs must be at least 1")
-    modes = [args.mode] if args.mode else MODES
+    modes = args.mode or MODES
     if args.show is not None:
         show(args.show, modes)
         return

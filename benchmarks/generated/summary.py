@@ -44,7 +44,12 @@ def _verdicts(cases: Sequence[Case]) -> str:
 def _verified_axes(cases: Sequence[Case]) -> str:
     wrong = sum(case.outcome.verdict == "misverified" for case in cases)
     axes = sum(case.outcome.verified_axes for case in cases)
-    return f"{axes} axes were verified; {wrong} results were wrong along verified axes alone."
+    missed = [case.outcome for case in cases if case.outcome.verdict == "wrong"]
+    return (
+        f"{axes} axes were verified; {wrong} results were wrong along verified axes alone. "
+        f"Of {len(missed)} other wrong results, {sum(outcome.flagged for outcome in missed)} "
+        "had a suspect or an assumption in their report."
+    )
 
 
 def _refusal_rate(cases: Sequence[Case]) -> str:

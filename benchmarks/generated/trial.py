@@ -26,6 +26,7 @@ class Outcome:
     codes: tuple[str, ...] = ()
     details: str = ""
     verified_axes: int = 0
+    flagged: bool = False  # whether the report has a suspect or an assumption
 
 
 def modes_of(program: Program) -> Sequence[str]:
@@ -64,7 +65,8 @@ def trial(program: Program, model: onnx.ModelProto, mode: str) -> Outcome:
     verdict, reason = max(first, rest, key=lambda found: VERDICTS.index(found[0]))
     deciding = [name for name in axes if name != BATCH] or list(axes)
     evidence = "verified" if set(deciding) <= set(verified) else "inferred"
-    return Outcome(verdict, evidence, reason, details=str(report), verified_axes=len(verified))
+    flagged = any(finding.status in ("suspect", "assumed") for finding in report.findings)
+    return Outcome(verdict, evidence, reason, (), str(report), len(verified), flagged)
 
 
 def _program_axis(program: Program, name: str) -> str:

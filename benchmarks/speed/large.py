@@ -12,6 +12,7 @@ from benchmarks.speed.figures import Figure, require_right, succeed
 from benchmarks.speed.graphs import Chain
 
 LAYERS, TOKENS, WIDTH = 36, 8, 4096
+OTHER_TOKENS = (11, 19)  # of further exports, which read the same weight file
 WEIGHTS = "weights.data"
 
 
@@ -21,24 +22,32 @@ def _folder(cache: Path) -> Path:
 
 def prepare(cache: Path) -> None:
     folder = _folder(cache)
-    if (folder / "model.onnx").exists():
+    if all((folder / f"{name}.onnx").exists() for name in ("model", *OTHER_TOKENS)):
         return
     rng = np.random.default_rng(0)
     x = y = rng.standard_normal((3, TOKENS, WIDTH), np.float32)
-    chain, value = Chain(), "x"
+    weights = []
     with staged(folder / "model.onnx") as path, open(folder / WEIGHTS, "wb") as data:
         for layer in range(LAYERS):
             weight = (rng.random((WIDTH, WIDTH), np.float32) - 0.5) / WIDTH**0.5
-            name = f"weight_{layer}"
-            chain.initializers.append(_external(name, data.tell(), weight))
+            weights.append(_external(f"weight_{layer}", data.tell(), weight))
             weight.tofile(data)
-            product = chain.add("MatMul", chain.reshape(value, TOKENS, WIDTH), name)
-            update = chain.reshape(chain.add("Tanh", product), 1, TOKENS, WIDTH)
-            value = chain.add("Add", value, update)
             y = y + np.tanh(y @ weight)
         np.savez(folder / "in.npz", x=x)
         np.savez(folder / "out.npz", y)
-        onnx.save(chain.model([1, TOKENS, WIDTH]), path)
+        for tokens in OTHER_TOKENS:
+            onnx.save(_model(weights, tokens), folder / f"{tokens}.onnx")
+        onnx.save(_model(weights, TOKENS), path)
+
+
+def _model(weights: list[onnx.TensorProto], tokens: int) -> onnx.ModelProto:
+    chain, value = Chain(), "x"
+    chain.initializers += weights
+    for weight in weights:
+        product = chain.add("MatMul", chain.reshape(value, tokens, WIDTH), weight.name)
+        update = chain.reshape(chain.add("Tanh", product), 1, tokens, WIDTH)
+        value = chain.add("Add", value, update)
+    return chain.model([1, tokens, WIDTH])
 
 
 def _external(name: str, offset: int, weight: np.ndarray) -> onnx.TensorProto:
@@ -62,3 +71,7 @@ def measure(cache: Path, scratch: Path) -> Iterator[Figure]:
     what = "peak sum of {} over all processes, against the weights"
     yield Figure(what.format("PSS"), done.peak_pss / 1e6, weights, "MB", 1.5)
     yield Figure(what.format("RSS"), done.peak_rss / 1e6, weights, "MB")
+    also = [word for tokens in OTHER_TOKENS for word in ("--also", folder / f"{tokens}.onnx")]
+    done = succeed([*ONNXFIX, folder / "model.onnx", moved / "out.onnx", *also], watch_memory=True)
+    require_right(moved / "out.onnx", folder / "in.npz", folder / "out.npz")
+    yield Figure(what.format("PSS") + ", three exports", done.peak_pss / 1e6, weights, "MB", 1.5)

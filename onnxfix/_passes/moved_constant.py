@@ -169,12 +169,13 @@ def _number(analysis: ShapeAnalysis, moved: Moved, column: np.ndarray) -> Formul
     if not np.isfinite(column).all():
         return None
     series, whole = Series(moved.points, tuple(map(int, column))), not (column % 1).any()
-    is_count = whole and formulas(series, Clues(None, analysis.sizes_seen()))[1]
+    clues = Clues(_indexed_axis(analysis, moved), analysis.sizes_seen())
+    is_count = whole and formulas(series, clues)[1]
     if column.dtype.kind == "f" and not is_count:
         term = reals.fit(column, moved.points, analysis.sizes_seen())
         if term is not None or not whole:
             return None if term is None else (term.expr, term.text)
-    size = readings.choose(analysis, moved.node, series, _indexed_axis(analysis, moved))
+    size = readings.choose(analysis, moved.node, series, clues)
     return scalar(size, column.dtype), str(size)
 
 

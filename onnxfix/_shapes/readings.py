@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -83,32 +84,29 @@ def _fit(
     solver = analysis.solver
     near = None if sighting.near is None else solver.size(sighting.near)
     near = near if near and all(s.kind is Kind.FREE for s in near.symbols) else None
-    formula = choose(analysis, sighting.node, series, near, _steps(analysis, symbol, size))
+    block = math.gcd(*(coefficient for _, coefficient in size.terms))
+    steps = [block] if block > 1 else _strides(analysis, symbol)
+    formula = choose(
+        analysis, sighting.node, series, Clues(near, analysis.sizes_seen(), steps, block)
+    )
     analysis.see(Dim(formula))
     solver.unify(Dim(size), solver.structured(Dim(formula)), sighting.node)
+    limit(analysis, Condition(size, formula, True, sighting.node))  # it may not divide evenly
 
 
-def _steps(analysis: ShapeAnalysis, symbol: Symbol, size: Size) -> list[int]:
-    """The block that the size is a multiple of, or else the strides that it goes through."""
-    if (block := size.terms[0][1]) > 1:
-        return [block]
+def _strides(analysis: ShapeAnalysis, symbol: Symbol) -> list[int]:
+    """The numbers that an unknown is divided by further on."""
     sizes = {dim.size for tensor in analysis.tensors.values() for dim in tensor.shape or ()}
     atoms = {atom for s in sizes for atom in analysis.solver.size(s).atoms}
     floors = (a for a in atoms if isinstance(a, Pair) and a.is_floor and symbol in a.left.atoms)
     return sorted({floor.right.number for floor in floors if floor.right.number})
 
 
-def choose(
-    analysis: ShapeAnalysis,
-    node: ir.Node,
-    series: Series,
-    near: Size | None = None,
-    steps: Sequence[int] = (),
-) -> Size:
+def choose(analysis: ShapeAnalysis, node: ir.Node, series: Series, clues: Clues) -> Size:
     """The formula for a number that moved. If there is none, the question is left unanswered."""
     choices, traced = analysis.reading.choices, series.values[0]
     assert choices is not None
-    found, confirmed = formulas(series, Clues(near, analysis.sizes_seen(), steps))
+    found, confirmed = formulas(series, clues)
     found = differing(found, analysis.solver.conditions()) if len(found) > 1 else found
     if len(found) == 1 and confirmed:
         return found[0]

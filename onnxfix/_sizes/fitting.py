@@ -47,13 +47,15 @@ class Clues:
     near: Size | None  # the axis that the number cuts, pads or indexes
     sizes: Sequence[Size]  # of the inputs, and then of the graph
     steps: Collection[int] = ()  # that the number is divided by further on
+    block: int = 1  # that the graph needs it to be a multiple of
 
 
 def formulas(series: Series, clues: Clues) -> tuple[list[Size], bool]:
     """The simplest formulas that give the series, and whether an export confirms them."""
     fitter = _Fitter(series, clues)
-    for rank in (fitter.plain, fitter.divided, fitter.combined):
-        if found := list(dict.fromkeys(rank())):
+    ranks = (fitter.plain, fitter.divided, fitter.combined)
+    for block, rank in itertools.product(dict.fromkeys([clues.block, 1]), ranks):
+        if found := [size for size in dict.fromkeys(rank()) if size.divide(block) is not None]:
             return found, True
     for rank, exports in ((fitter.affine, 3), (fitter.unusual, 3), (fitter.shifted, 4)):
         if found := list(dict.fromkeys(rank())):
@@ -76,6 +78,7 @@ def differing(sizes: Sequence[Size], conditions: Sequence[Condition]) -> list[Si
 class _Fitter:
     def __init__(self, series: Series, clues: Clues) -> None:
         self.series, self.steps, self.wanted = series, clues.steps, np.array(series.values)
+        self.block = clues.block
         self.near = [clues.near] if clues.near is not None and clues.near.symbols else []
         self.all = list(dict.fromkeys([*self.near, *clues.sizes]))
         self.terms = [size for size in self.all if series.of(size).moves][:MOST_TERMS]
@@ -99,7 +102,8 @@ class _Fitter:
     def divided(self) -> Iterator[Size]:
         """A multiple, a usual quotient or a difference, with nothing added."""
         for sizes in (self.near, self.inputs):
-            found = [f for size in sizes for f in self._simple(size)]
+            simple = (f for size in sizes for f in self._simple(size))
+            found = [size for size in simple if size.divide(self.block) is not None]
             for divisors in (self.steps, USUAL_DIVISORS):
                 found = found or [f for size in sizes for f in self._roundings(size, divisors)]
             if found:

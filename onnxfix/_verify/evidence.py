@@ -52,13 +52,13 @@ class Demands:
     moves: Sequence[Callable[[int], bool]] = ()
     twins: Collection[str] = ()  # the lengths that were as long, and may be taken for this one
     no_answer: str | None = None  # why the original gives none
-    suspect: str | None = None  # a node that only true answers can clear
+    doubt: str | None = None  # that only true answers can clear
 
 
 def grade(axis: Axis, traced: int, demands: Demands, comparisons: Sequence[Comparison]) -> Axis:
     """`axis` with its level, its compared sizes and its reason. `traced` may be a stand-in."""
     own = [c for c in comparisons if axis.name in c.sizes]
-    if demands.suspect is not None:
+    if demands.doubt is not None:
         own = [c for c in own if c.answer is Answer.TRUE]
     voided = {c.answer for c in own if c.against}
     agreed = [c for c in own if c.doubt is None and c.answer not in voided]
@@ -78,8 +78,8 @@ def grade(axis: Axis, traced: int, demands: Demands, comparisons: Sequence[Compa
 def _shortfall(
     name: str, traced: int, demands: Demands, agreed: list[Comparison], told: list[Comparison]
 ) -> str | None:
-    if not agreed and demands.suspect is not None:
-        return f"{demands.suspect} is suspect, and only a true answer can clear it"
+    if not agreed and demands.doubt is not None:
+        return f"{demands.doubt}, and only a true answer can clear it"
     if not agreed:
         return demands.no_answer or "no independent answer covers it"
     sizes = {c.sizes[name] for c in told}

@@ -105,7 +105,7 @@ def _graded(exam: Exam, axis: Axis, comparisons: list[Comparison]) -> Axis:
             and exam.request.axes[other].traced == free.traced
         ],
         no_answer=exam.no_answer.get(name),
-        suspect=next((f.node for f in suspects(exam.candidate.findings) if name in f.axes), None),
+        doubt=_doubt(exam, name),
     )
     least, most = exam.job.options.ranges.get(name, (0, None))
     tried = sorted(size for size in exam.tried[name] if least <= size <= (most or size))
@@ -116,6 +116,19 @@ def _graded(exam: Exam, axis: Axis, comparisons: list[Comparison]) -> Axis:
         untried=tuple(sorted(exam.untried[name])),
     )
     return grade(ran, free.size, demands, comparisons)
+
+
+def _doubt(exam: Exam, name: str) -> str | None:
+    for finding in (f for f in suspects(exam.candidate.findings) if name in f.axes):
+        return f"{finding.node} is suspect"
+    axis, size = exam.request.axes[name], Size.of(exam.binding.symbols[name])
+    if name != exam.request.batch or axis.traced != 1 or axis.declared:
+        return None
+    # An optimiser may drop a Transpose that only exchanges axes of size 1.
+    for value in exam.analysis.model.graph.outputs:
+        if (shape := exam.analysis.sizes(value)) and (shape[0], shape[-1]) == (1, size):
+            return f"the first axis of {value.name!r} may be the batch in place of the last"
+    return None
 
 
 def _exports_show_mask(exam: Exam, name: str) -> bool:

@@ -191,8 +191,11 @@ class Runtime:
         return results
 
     def unload(self) -> None:
-        """Have the next run start a new session, even for the same model."""
-        self._loaded = None
+        """Free the session's memory. The next run starts a new one, even for the same model."""
+        with self._lock:
+            if self._loaded is not None and self._child.alive():
+                self._call("load", "unload")
+            self._loaded = None
 
     def evaluate(self, model: bytes, feed: Mapping[str, Any]) -> list[Any]:
         """The outputs of ONNX's reference evaluator, if it gives them quickly."""

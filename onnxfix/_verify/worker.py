@@ -42,8 +42,11 @@ class Worker:
     def register(self, library: str) -> None:
         ort.SessionOptions().register_custom_ops_library(library)
 
-    def load(self, model: bytes, optimize: bool) -> None:
+    def unload(self) -> None:
         self._session = None
+
+    def load(self, model: bytes, optimize: bool) -> None:
+        self.unload()
         levels = ort.GraphOptimizationLevel
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY

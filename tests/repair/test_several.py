@@ -244,6 +244,14 @@ def test_a_rounding_that_may_fit_by_chance_is_not_taken(end, lengths):
         learn(cut(lambda n: 0, end), [{"seq": seq} for seq in lengths])
 
 
+def test_padding_that_is_the_same_in_every_export_still_fills_its_blocks():
+    def build(seq=12):
+        body = "p = Pad(x, pads)  y = Reshape(p, blocks)"
+        return graph([1, seq], body, pads=[0, 0, 0, -seq % 4], blocks=[-(-seq // 4), 4])
+
+    learn(build, [{"seq": seq} for seq in (7, 15, 23)])
+
+
 def test_a_number_that_follows_no_formula_is_refused():
     with pytest.raises(onnxfix.RepairError, match=r"moved-constant at Mul.*fits no formula"):
         learn(scaled(np.sin))

@@ -206,3 +206,8 @@ def test_a_reference_is_asked_beyond_a_threshold_in_an_output_that_varies_anyway
         return graph([1, seq, 3], "y = Min(x, top)", top=10.0 * seq + 1)
 
     assert refusal(build(), reference=source(build), **SEQ)[0].code == "check-failed"
+
+
+@pytest.mark.parametrize(("perm", "level"), [([1, 2, 0], "inferred"), ([2, 1, 0], "verified")])
+def test_a_batch_that_ends_up_last_behind_an_axis_of_one_is_in_doubt(perm, level):
+    assert axis_of(graph([1, 1, 3], f"y = Transpose<perm={perm}>(x)")).evidence == level
