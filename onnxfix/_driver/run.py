@@ -16,7 +16,7 @@ from onnxfix._driver.search import Delivery, Search
 from onnxfix._errors import InputError
 from onnxfix._files import Document
 from onnxfix._findings import RefusalError, suspects, unwritten
-from onnxfix._graphs import dims_of
+from onnxfix._graphs import dims_of, label
 from onnxfix._options import Options, unknown
 from onnxfix._passes import caller_rules, dropped_default, hidden_trace
 from onnxfix._passes.base import Goal
@@ -107,7 +107,9 @@ def _repair(
         earlier = [*start.findings, *further_export.advise(refusal.findings, request, start.job)]
         return None, refused_report(refusal, earlier, suggestion)
     delivered.loop.findings += [delivery] if isinstance(delivery, Finding) else []
-    _check_assumptions(options, (*start.findings, *delivered.loop.findings))
+    delivered.loop.findings += _unasked(
+        options, (*start.findings, *delivered.loop.findings), start.model
+    )
     return handover.finish(original, start, delivered)
 
 
@@ -124,8 +126,11 @@ def refused_report(
     return Report("refused", unwritten(advised), suggestion=suggestion, passes=refusal.passes)
 
 
-def _check_assumptions(options: Options, findings: tuple[Finding, ...]) -> None:
+def _unasked(options: Options, findings: Sequence[Finding], model: ir.Model) -> Iterator[Finding]:
+    """An answer for a node that raises no question is a note. One for no node is a mistake."""
     known = [name for f in findings if f.id for name in (f.id, f.code)]
-    for name in options.assume:
-        if name not in known:
+    nodes = set(map(label, model.graph.all_nodes()))
+    for name in (name for name in options.assume if name not in known):
+        if nodes.isdisjoint((name, name.rpartition(":")[0])):
             raise InputError(f"--assume: {unknown('open question', name, dict.fromkeys(known))}")
+        yield Finding("unused-assumption", None, "note", f"nothing had to be assumed at {name}")

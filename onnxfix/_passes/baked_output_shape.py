@@ -15,7 +15,7 @@ from onnxfix._results import Finding, listed
 from onnxfix._rewrite.edits import Guard, Rewrite
 from onnxfix._rewrite.pattern import Builder, PatternRule
 from onnxfix._shapes.analysis import ShapeAnalysis
-from onnxfix._shapes.ops.windows import Spread, StatedOutput
+from onnxfix._shapes.ops.spreading import Spread, StatedOutput
 from onnxfix._sizes.algebra import Size
 
 CODE = "baked-output-shape"

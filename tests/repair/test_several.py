@@ -299,3 +299,8 @@ def test_the_command_reads_the_exports_and_never_overwrites_one(tmp_path, capsys
     assert main([paths[0], paths[2], *also]) == 2
     assert "would be overwritten" in capsys.readouterr().err
     assert onnx.load(paths[2]) == at(padded_to_blocks, EXPORTS[2])
+
+
+def test_an_answer_to_a_question_that_the_exports_settle_is_only_noted():
+    report = learn(MODELS["a cut from the end"], assume={"Slice->y:start1": "end"})[1]
+    assert "unused-assumption" in codes(report, "note")

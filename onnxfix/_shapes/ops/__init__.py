@@ -8,10 +8,13 @@ from onnxfix._shapes.ops import (
     indexing,
     layout,
     linear,
+    padding,
     reductions,
     reshape,
     resize,
     slicing,
+    splitting,
+    spreading,
     windows,
 )
 from onnxfix._shapes.ops.unruled import observed
@@ -25,9 +28,12 @@ __all__ = [
     "layout",
     "linear",
     "observed",
+    "padding",
     "reductions",
     "reshape",
     "resize",
     "slicing",
+    "splitting",
+    "spreading",
     "windows",
 ]

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import math
-
-from onnxfix._shapes import readings
 from onnxfix._shapes.analysis import Lane
 from onnxfix._shapes.facts import Lengths, SqueezedAxes
-from onnxfix._shapes.lift import Lift, shifted
+from onnxfix._shapes.lift import Lift
 from onnxfix._shapes.ops.creation import repeated
 from onnxfix._shapes.registry import ALL, lifts, rule
-from onnxfix._shapes.site import Site, Turn, UnderivableError
-from onnxfix._sizes.algebra import Kind, Size, ceil_div, maximum
+from onnxfix._shapes.site import Site, UnderivableError
+from onnxfix._sizes.algebra import Kind, Size
 from onnxfix._sizes.dims import Dim, joined, merged
-from onnxfix._sizes.fitting import Series
-from onnxfix._sizes.solver import Condition
 
 
 @rule("Transpose")
@@ -120,103 +115,6 @@ def tile(op: Site) -> None:
 @lifts("Tile")
 def lift_tile(lift: Lift) -> None:
     lift.set_list(1, "", [1, *lift.entries(1)])
-
-
-@rule("Pad")
-def pad(op: Site) -> None:
-    shape = op.shape(0)
-    stored = op.entries(1, "pads")
-    padded = [op.axis(a, len(shape)) for a in op.ints(3) or range(len(shape))]
-    count, required = len(padded), list(stored)
-    axes: list[Lane | Dim] = []
-    elsewhere = op.elsewhere(1, "pads")
-    for axis, dim in enumerate(shape):
-        k = padded.index(axis) if axis in padded else None
-        lengths = op.lengths_elsewhere(axis, elsewhere[0]) if elsewhere else None
-        if k is not None and lengths and (elsewhere[k].moves or elsewhere[k + count].moves):
-            length, required[k] = _read_padding(op, dim, lengths, elsewhere[k::count])
-            required[k + count] = length.size - dim.size - required[k]
-            axes.append(length)
-            continue
-        if k is None or stored[k] == stored[k + count] == 0:
-            axes.append(op.lane((0, axis)))
-            continue
-        before, after = stored[k], stored[k + count]
-        if op.attr("mode") == "reflect":
-            op.at_least(dim.size, maximum(before, after) + 1)
-        if min(before.traced, after.traced) < 0:
-            length = Dim(dim.size + before + after)
-        else:
-            length = joined([Dim(before), dim, Dim(after)])
-        steady = lengths is not None and lengths.moves and not _fills_alike(lengths)
-        if op.repairing and before == 0 and (after.number or 0) > 0 and not (dim.static or steady):
-            length = _filled(op, dim, length)
-            required[k + count] = length.size - dim.size
-        axes.append(length)
-    op.operand(1, stored, required, attribute=("pads", 11))
-    op.output(axes)
-
-
-@lifts("Pad")
-def lift_pad(lift: Lift) -> None:
-    if lift.has(3):
-        lift.set_list(3, "", shifted(lift.ints(3, "")))
-    else:
-        pads, rank = lift.entries(1), len(lift.row(0))
-        lift.set_list(1, "pads", [0, *pads[:rank], 0, *pads[rank:]])
-
-
-def _read_padding(op: Site, dim: Dim, lengths: Series, pads: list[Series]) -> tuple[Dim, Size]:
-    """The padded length and the padding in front, where the pads differ among the exports."""
-    totals = tuple(map(sum, zip(lengths.values, *(pad.values for pad in pads), strict=True)))
-    series = Series(lengths.points, totals)
-    length = op.moving(series, dim.size) if series.moves else Size.of(totals[0])
-    if min(pads[0].values + pads[1].values) >= 0:  # a formula must not turn padding into a crop
-        readings.limit(op.analysis, Condition(length, dim.size, False, op.node))
-    if not pads[1].moves:
-        return Dim(length), length - dim.size - pads[1].values[0]
-    before = op.moving(pads[0], length - dim.size) if pads[0].moves else pads[0].values[0]
-    return Dim(length), Size.of(before)
-
-
-def _fills_alike(lengths: Series) -> bool:
-    """Whether the lengths have one remainder by some number, so that a filling would not move."""
-    return math.gcd(*(length - lengths.values[0] for length in lengths.values)) > 1
-
-
-def _filled(op: Site, dim: Dim, padded: Dim) -> Dim:
-    """Padding at the end is a plain number, unless it fills up to the size of another tensor."""
-    length = op.maybe_baked(padded.traced)
-
-    def settle() -> None:
-        blocks = op.solver.resolve(length).factors
-        found = op.solver.size(length.size)
-        if len(blocks) == 2 and found.has(Kind.MAYBE_BAKED) and _fills_block(op, dim, *blocks):
-            op.fix(blocks[1])
-            op.equal(blocks[0], ceil_div(op.solver.size(dim.size), blocks[1].traced))
-        elif found.has(Kind.MAYBE_BAKED):
-            users = op.node.successors() if op.solver.size(dim.size).has(Kind.FREE) else ()
-            if any(op.analysis.is_lone_block(user, s) for user in users for s in found.symbols):
-                message = f"{dim.size} is padded to what may be one block of several"
-                op.choices.ask("pad-target", op.node, message, ["fixed"])
-            op.equal(length, padded)
-        elif found.number is not None and op.solver.size(dim.size).has(Kind.FREE):
-            message = f"{dim.size} is padded to {found}, and what follows takes no other size"
-            op.choices.ask("pad-target", op.node, message, ["to-length"])
-            op.at_least(found, dim.size)
-
-    op.later(Turn.TARGETS, settle, after=dim)
-    return length
-
-
-def _fills_block(op: Site, dim: Dim, count: Dim, block: Dim) -> bool:
-    """Whether the padding completes the last of the blocks that the axis is then cut into."""
-    size = op.solver.size(dim.size)
-    if not size.has(Kind.FREE) or (count.traced - 1) * block.traced >= dim.traced:
-        return False
-    message = f"{size} is padded and then cut into blocks of {block.traced}"
-    options = ["to-multiple", "fixed"]
-    return op.choices.ask("pad-target", op.node, message, options, default=options[0]) != "fixed"
 
 
 @rule("DepthToSpace")
