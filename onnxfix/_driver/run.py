@@ -127,10 +127,11 @@ def refused_report(
 
 
 def _unasked(options: Options, findings: Sequence[Finding], model: ir.Model) -> Iterator[Finding]:
-    """An answer for a node that raises no question is a note. One for no node is a mistake."""
+    """An answer to no question is a mistake, unless it is `fixed` or other exports may have it."""
     known = [name for f in findings if f.id for name in (f.id, f.code)]
     nodes = set(map(label, model.graph.all_nodes()))
     for name in (name for name in options.assume if name not in known):
-        if nodes.isdisjoint((name, name.rpartition(":")[0])):
+        harmless = options.also or options.assume[name] == "fixed"
+        if not harmless or nodes.isdisjoint((name, name.rpartition(":")[0])):
             raise InputError(f"--assume: {unknown('open question', name, dict.fromkeys(known))}")
         yield Finding("unused-assumption", None, "note", f"nothing had to be assumed at {name}")
