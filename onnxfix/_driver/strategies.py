@@ -87,7 +87,7 @@ def _refuse_if_unsure(loop: PassLoop, survey: Survey, request: Request) -> None:
         if not other.refusals and (differing := set(plan.fixes) ^ set(other.fixes)):
             first = next(f for f in (*plan.fixes, *other.fixes) if f in differing)
             flags = [
-                " ".join(f"--traced {name}={reading[name]}" for name in sizes)
+                " ".join(f"--traced {name}={reading[name]}" for name in known)
                 for reading in (loop.goal.request.sizes, sizes)
             ]
             message = "several traced sizes fit the file, and they lead to different repairs"

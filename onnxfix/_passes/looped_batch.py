@@ -74,7 +74,7 @@ def _loop_over_rows(analysis: ShapeAnalysis, goal: Goal, title: str, model: ir.M
     )
     body = ir.Graph([row, going], [], nodes=nodes, name="one_row")
     emitter.values[row.name] = row
-    emitter.move_to(body, nodes[0])
+    emitter.move_to(body, nodes[0] if nodes else None)
     for value in (value for value in list(graph.inputs) if value.name in inputs):
         uses = list(value.uses())
         picks = call("Expand", ref(row), sizes([batch.traced]))

@@ -53,6 +53,7 @@ class Demands:
     twins: Collection[str] = ()  # the lengths that were as long, and may be taken for this one
     no_answer: str | None = None  # why the original gives none
     doubt: str | None = None  # that only true answers can clear
+    unseen: str | None = None  # what the true answers would not have shown
 
 
 def grade(axis: Axis, traced: int, demands: Demands, comparisons: Sequence[Comparison]) -> Axis:
@@ -63,7 +64,7 @@ def grade(axis: Axis, traced: int, demands: Demands, comparisons: Sequence[Compa
     voided = {c.answer for c in own if c.against}
     agreed = [c for c in own if c.doubt is None and c.answer not in voided]
     told = [c for c in agreed if c.telling or not demands.outputs]
-    reason = _shortfall(axis.name, traced, demands, agreed, told)
+    reason = _shortfall(axis.name, traced, demands, agreed, told) or demands.unseen
     if reason is not None or any(c.answer is Answer.TRUE and c.doubt for c in own):
         reason = next((c.doubt for c in own if c.doubt), reason)
     return replace(

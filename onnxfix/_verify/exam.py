@@ -71,6 +71,7 @@ class Exam:
         self.tried: dict[str, set[int]] = defaultdict(set)
         self.untried: dict[str, set[int]] = defaultdict(set)
         self.no_answer: dict[str, str] = {}  # why the original gives none for an axis
+        self.answered: list[Run] = []  # the runs that agreed with a true answer
         self.notes: list[Finding] = []
 
     @functools.cached_property

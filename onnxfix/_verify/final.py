@@ -16,7 +16,7 @@ from onnxfix._results import Axis, Finding, Limits
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._sizes.algebra import Size, Symbol
 from onnxfix._sizes.limits import holds, limits_of
-from onnxfix._verify.answers import other_batch, padding, truth
+from onnxfix._verify.answers import other_batch, padding, sensitivity, truth
 from onnxfix._verify.candidate import Candidate
 from onnxfix._verify.evidence import Comparison, Demands, grade
 from onnxfix._verify.exam import Exam
@@ -79,6 +79,7 @@ def _graded(exam: Exam, axis: Axis, comparisons: list[Comparison]) -> Axis:
     name, free, symbol = axis.name, exam.request.axes[axis.name], exam.binding.symbols[axis.name]
     low, top = exam.prober.bounds(name)
     strided = dict.fromkeys(d for d in doubtful_sizes(exam.analysis) if d[0].symbols == (symbol,))
+    shown = any(export.sizes.get(name) != free.size for export in exam.job.exports)
     demands = Demands(
         outputs=exam.data_outputs,
         maybe_traced=None if free.traced is None else {free.traced, *free.maybe_traced},
@@ -106,6 +107,9 @@ def _graded(exam: Exam, axis: Axis, comparisons: list[Comparison]) -> Axis:
         ],
         no_answer=exam.no_answer.get(name),
         doubt=_doubt(exam, name),
+        unseen=None
+        if shown or name == exam.request.batch
+        else sensitivity.unseen_number(exam, name),
     )
     least, most = exam.job.options.ranges.get(name, (0, None))
     tried = sorted(size for size in exam.tried[name] if least <= size <= (most or size))
@@ -122,12 +126,21 @@ def _doubt(exam: Exam, name: str) -> str | None:
     for finding in (f for f in suspects(exam.candidate.findings) if name in f.axes):
         return f"{finding.node} is suspect"
     axis, size = exam.request.axes[name], Size.of(exam.binding.symbols[name])
+    outputs, analysis = exam.analysis.model.graph.outputs, exam.analysis
+    if axis.needs_work and all(
+        analysis.tensors[value].origin is Origin.CONSTANT for value in outputs
+    ):
+        return "every output is a constant"
     if name != exam.request.batch or axis.traced != 1 or axis.declared:
         return None
-    # An optimiser may drop a Transpose that only exchanges axes of size 1.
-    for value in exam.analysis.model.graph.outputs:
-        if (shape := exam.analysis.sizes(value)) and (shape[0], shape[-1]) == (1, size):
-            return f"the first axis of {value.name!r} may be the batch in place of the last"
+    shapes = {value.name: shape for value in outputs if (shape := analysis.sizes(value))}
+    for output, (first, *_, last) in ((n, s) for n, s in shapes.items() if len(s) > 1):
+        # An optimiser may drop a Transpose that only exchanges axes of size 1.
+        if (first, last) == (1, size):
+            return f"the first axis of {output!r} may be the batch in place of the last"
+        alone = not any(shape[0] == first and 1 not in shape for shape in shapes.values())
+        if last == 1 and first != size and first.divide(size) is not None and alone:
+            return f"the last axis of {output!r} may be the batch in place of the first"
     return None
 
 

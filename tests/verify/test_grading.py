@@ -211,3 +211,31 @@ def test_a_reference_is_asked_beyond_a_threshold_in_an_output_that_varies_anyway
 @pytest.mark.parametrize(("perm", "level"), [([1, 2, 0], "inferred"), ([2, 1, 0], "verified")])
 def test_a_batch_that_ends_up_last_behind_an_axis_of_one_is_in_doubt(perm, level):
     assert axis_of(graph([1, 1, 3], f"y = Transpose<perm={perm}>(x)")).evidence == level
+
+
+@pytest.mark.parametrize(("level", "evidence"), [(0.0, "verified"), (1e6, "inferred")])
+def test_answers_must_depend_on_a_number_that_equals_the_length(level, evidence):
+    def build(seq):
+        body = "over = Sub(x, level)  r = Relu(over)  d = Div(r, six)  y = Add(x, d)"
+        return graph([1, seq], body, level=level, six=6.0)
+
+    def reference(arrays):
+        return run(build(arrays["x"].shape[1]), arrays)
+
+    assert axis_of(build(6), shapes={"x": [1, "seq"]}, reference=reference).evidence == evidence
+
+
+def test_a_lone_column_is_taken_as_flattened_rows_and_left_in_doubt():
+    model, x = graph([1, 6], "y = Reshape(x, column)", column=[-1, 1]), weights(3, 6)
+    fixed, report = onnxfix.repair_with_report(model)
+    assert_answers(fixed, {"x": x}, [x.reshape(18, 1)])
+    assert report.axes[0].evidence == "inferred"
+
+
+def test_a_model_whose_outputs_were_folded_to_constants_is_not_verified():
+    assert (
+        axis_of(
+            graph([2, 3], "y = Identity(c)", c=weights(2, 3)), shapes={"x": ["batch", 3]}
+        ).evidence
+        == "inferred"
+    )

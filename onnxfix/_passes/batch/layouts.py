@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from onnxfix._rewrite.expr import Expr, call, reshape, sizes
@@ -55,15 +55,15 @@ def home(row: Row) -> Layout:
     return Layout(row.index(ONE)) if ONE in row else Layout(0) if row else LIFTED
 
 
-def for_output(row: Row, siblings: Iterable[Row], arrives: Collection[Layout] = ()) -> Layout:
+def for_output(row: Row, siblings: Iterable[Row], flattened: bool = False) -> Layout:
     """Where an output gets a batch that cannot be followed to one of its axes.
 
-    Scores `[N, 1]` and boxes `[N, 4]` are flattened rows, and both become `batch * N` long. So a
-    last axis of size 1 is taken only if the batch `arrives` there, and none if a sibling has none.
+    Scores `[N, 1]` and boxes `[N, 4]` are flattened rows, and both become `batch * N` long. So no
+    axis of size 1 is taken if a sibling has none, and no last one if the rows were `flattened`.
     """
     layout = home(row)
     flat = any(other[:1] == row[:1] and ONE not in other for other in siblings)
-    trailing = layout.axis == len(row) - 1 and layout not in arrives
+    trailing = layout.axis == len(row) - 1 and flattened
     return Layout(0) if layout.axis > 0 and (flat or trailing) else layout
 
 

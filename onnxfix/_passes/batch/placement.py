@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfix._families import VIEWS
+from onnxfix._families import UNARY, VIEWS
 from onnxfix._findings import RefusalError, refused
 from onnxfix._graphs import bodies
 from onnxfix._passes.batch import layouts
@@ -128,7 +128,17 @@ class Placement:
         if axis is not None and row[axis] == 1:
             return Layout(axis)
         siblings = (self.row(v) for v in self.analysis.model.graph.outputs if v in self.batched)
-        return layouts.for_output(row, siblings, arrives)
+        flattened = Layout(len(row) - 1) not in arrives and self._takes_any_count(value)
+        return layouts.for_output(row, siblings, flattened)
+
+    def _takes_any_count(self, value: ir.Value) -> bool:
+        """Whether the value comes from a Reshape whose first axis is a -1."""
+        while (node := value.producer()) is not None and node.op_type in UNARY and node.inputs[0]:
+            value = node.inputs[0]
+        target = (
+            self.analysis.operands.get((node, 1)) if node and node.op_type == "Reshape" else None
+        )
+        return target is not None and target.stored[:1] == [-1]
 
     def _options(
         self, node: ir.Node, reachable: Mapping[ir.Value, Mapping[Layout, None]]

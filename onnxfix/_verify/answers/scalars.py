@@ -6,6 +6,7 @@ The original holds such a number on both sides of a comparison with itself, so i
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -20,6 +21,10 @@ PLAIN = (0.0, 1.0)
 
 def scalar_like_size(analysis: ShapeAnalysis, symbol: Symbol) -> ir.Node | None:
     """The first node that computes with a number which is a simple function of such a size."""
+    return next((node for node, _ in scalars_like_size(analysis, symbol)), None)
+
+
+def scalars_like_size(analysis: ShapeAnalysis, symbol: Symbol) -> Iterator[tuple[ir.Node, float]]:
     shapes = (analysis.sizes(value) or () for value in analysis.tensors)
     counts = {size.traced for shape in shapes for size in shape if symbol in size.atoms}
     return _computing_with(
@@ -29,15 +34,17 @@ def scalar_like_size(analysis: ShapeAnalysis, symbol: Symbol) -> ir.Node | None:
 
 def scalar_like_count(analysis: ShapeAnalysis, count: int) -> ir.Node | None:
     """The first node that computes with `count` or its inverse. 2 is too common to be a sign."""
-    return _computing_with(analysis, [count, 1 / count]) if count > 2 else None
+    found = _computing_with(analysis, [count, 1 / count] if count > 2 else [])
+    return next((node for node, _ in found), None)
 
 
-def _computing_with(analysis: ShapeAnalysis, numbers: list[float]) -> ir.Node | None:
+def _computing_with(
+    analysis: ShapeAnalysis, numbers: list[float]
+) -> Iterator[tuple[ir.Node, float]]:
     for node in analysis.nodes:
         for number, slack in _scalars(analysis, node):
             if number not in PLAIN and np.isclose(numbers, number, rtol=slack, atol=0).any():
-                return node
-    return None
+                yield node, number
 
 
 def _functions(count: int) -> list[float]:

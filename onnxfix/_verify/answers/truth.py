@@ -81,6 +81,7 @@ def _record(
             None, run.sizes, f"the result differs from {source}: {found.why}", ADVICE
         )
     doubt = f"at {where(run.sizes)} it is close to {source}, but {found.why}" if found else None
+    exam.answered += [] if found else [run]
     told: frozenset[str] = frozenset()
     others: list[FeedMaker] = [lambda sizes: exam.feed(sizes, seed=7), *exam.livelier_feeds()]
     for make in () if exam.has_empty_output(run.outputs) or not run.sizes else others[:3]:
