@@ -93,6 +93,8 @@ class Emitter:
 
     def emit(self, expr: Expr) -> ir.Value:
         if isinstance(expr, Ref):
+            if expr.name not in self.values:  # an earlier pass left it unused, and dropped it
+                raise UnreadableSizeError
             return self.values[expr.name]
         if isinstance(expr, Result):
             return self.results[expr.index]

@@ -239,3 +239,16 @@ def test_a_model_whose_outputs_were_folded_to_constants_is_not_verified():
         ).evidence
         == "inferred"
     )
+
+
+def test_a_hidden_division_by_a_length_of_one_is_not_verified():
+    body = "over = Sub(x, level)  r = Relu(over)  d = Div(r, one)  y = Add(x, d)"
+    model = graph([3, 1], body, level=1e6, one=1.0)
+    options = {"shapes": {"x": [3, "seq"]}, "reference": lambda arrays: arrays["x"]}
+    assert "Div" in axis_of(model, **options).reason
+
+
+@pytest.mark.parametrize(("traced", "level"), [(2, "inferred"), (12, "verified")])
+def test_a_length_of_two_is_too_short_for_the_padded_original(traced, level):
+    model = graph([3, traced], "y = Tanh(x)")
+    assert axis_of(model, shapes={"x": [3, 1]}, batch="none").evidence == level

@@ -14,6 +14,7 @@ from onnxfix._graphs import label
 from onnxfix._passes import baked_index, frozen_scale, position_table
 from onnxfix._shapes import roles
 from onnxfix._shapes.analysis import How, Origin
+from onnxfix._shapes.ops.slicing import NEAR
 from onnxfix._sizes.algebra import Size
 from onnxfix._verify.answers.scalars import scalar_like_size
 from onnxfix._verify.compare import Tolerance, varies
@@ -31,6 +32,8 @@ PREFIX_READINGS = {(position_table.CODE, "first"), ("whole-slice", "whole")}
 def compare(exam: Exam, name: str) -> list[Comparison]:
     axis, traced, prober = exam.request.axes[name], exam.request.sizes, exam.prober
     if not (axis.needs_work and exam.candidate.trusted and _values_ignore_length(exam, name)):
+        return []
+    if traced[name] <= NEAR:  # it may have been a single block, and then no block shows
         return []
     probes = [prober.near(traced, name, max(traced[name] * 2 // 3, 2))]
     ends = (axis.pin, *exam.job.options.ranges.get(name, ()))

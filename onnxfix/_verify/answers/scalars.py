@@ -27,9 +27,9 @@ def scalar_like_size(analysis: ShapeAnalysis, symbol: Symbol) -> ir.Node | None:
 def scalars_like_size(analysis: ShapeAnalysis, symbol: Symbol) -> Iterator[tuple[ir.Node, float]]:
     shapes = (analysis.sizes(value) or () for value in analysis.tensors)
     counts = {size.traced for shape in shapes for size in shape if symbol in size.atoms}
-    return _computing_with(
-        analysis, [n for count in counts if count > 0 for n in _functions(count)]
-    )
+    numbers = [n for count in counts if count > 0 for n in _functions(count)]
+    # A division by a length that was 1 is a division by 1.
+    return _computing_with(analysis, numbers, (0.0,) if symbol.traced == 1 else PLAIN)
 
 
 def scalar_like_count(analysis: ShapeAnalysis, count: int) -> ir.Node | None:
@@ -39,11 +39,11 @@ def scalar_like_count(analysis: ShapeAnalysis, count: int) -> ir.Node | None:
 
 
 def _computing_with(
-    analysis: ShapeAnalysis, numbers: list[float]
+    analysis: ShapeAnalysis, numbers: list[float], plain: tuple[float, ...] = PLAIN
 ) -> Iterator[tuple[ir.Node, float]]:
     for node in analysis.nodes:
         for number, slack in _scalars(analysis, node):
-            if number not in PLAIN and np.isclose(numbers, number, rtol=slack, atol=0).any():
+            if number not in plain and np.isclose(numbers, number, rtol=slack, atol=0).any():
                 yield node, number
 
 
