@@ -139,8 +139,9 @@ class PassLoop:
         def analyse(recognisers: Sequence[Recogniser]) -> ShapeAnalysis:
             return shared or self.job.analyse(model, seen, None, recognisers)
 
+        for_repair = functools.partial(self.analyse_for_repair, seen)
         evaluate = functools.partial(expressions.evaluate, self.job.runner.runtime, model)
-        context = Context(model, self.goal, choices, self.guards, analyse, evaluate)
+        context = Context(model, self.goal, choices, self.guards, analyse, for_repair, evaluate)
         rewrites = [(one, one.plan(context)) for one in passes]
         findings = [finding for _, rewrite in rewrites for finding in rewrite.findings]
         return Plan(rewrites, [*findings, *choices.findings.values()])

@@ -25,6 +25,7 @@ from onnxfix._passes import (
     misaligned_operand,
     moved_constant,
     non_spatial_norm,
+    operand_type,
     opset,
     output_shape,
     pin_axes,
@@ -67,6 +68,7 @@ PASSES: dict[Stage, tuple[Pass, ...]] = {
         misaligned_operand.LEGACY_PASS,
         non_spatial_norm.PASS,
         opset.PASS,
+        operand_type.PASS,
         misaligned_operand.PASS,
         split_by_count.PASS,
     ),
@@ -75,6 +77,7 @@ PASSES: dict[Stage, tuple[Pass, ...]] = {
         signal_rank.PASS,
         sequence_pieces.PASS,
         unrolled_frames.PASS,
+        unrolled_loop.SCAN_PASS,
         short_table.PASS,
     ),
     Stage.SIZES: (

@@ -46,6 +46,7 @@ class Context:
     guards: Sequence[Guard]  # that earlier passes asked for
     # Analyses the model, with any further recognisers. With none, the result is shared.
     analyse: Callable[[Sequence[Recogniser]], ShapeAnalysis]
+    analyse_for_repair: Callable[[], ShapeAnalysis]  # as the size passes will see the model
     # The value of an expression at some sizes, or None if the runtime rejects it there.
     evaluate: Callable[[Expr, At], np.ndarray | None]
 

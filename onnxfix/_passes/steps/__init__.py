@@ -1,0 +1,1 @@
+"""Recognise the steps of an unrolled loop, and write them as one Scan."""
