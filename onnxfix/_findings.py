@@ -98,6 +98,10 @@ class Choices:
         )
         return options[0] if choice is None else choice
 
+    def is_answered(self, code: str, node: ir.Node, topic: str) -> bool:
+        """Whether `--assume` speaks of this question."""
+        return code in self.assumed or f"{label(node)}:{topic}" in self.assumed
+
     def is_open(self, node: ir.Node, topic: str) -> bool:
         """Whether this question got no answer."""
         return self.findings[f"{label(node)}:{topic}"].after is None

@@ -42,7 +42,12 @@ def overlap_add_behind(node: ir.Node, index: int) -> ir.Node | None:
     """The node that made the operand by adding up overlapping frames, if one did."""
     values = (owner.inputs[position] for owner, position in behind(node, index))
     sources = (value.producer() for value in values if value is not None)
-    return next((n for n in sources if n and n.op_type in ("Col2Im", "ConvTranspose")), None)
+    return next((source for source in sources if source and _adds_frames(source)), None)
+
+
+def _adds_frames(node: ir.Node) -> bool:
+    adds = node.op_type.startswith("Scatter") and node.attributes.get_string("reduction") == "add"
+    return adds or node.op_type in ("Col2Im", "ConvTranspose")
 
 
 @dataclass(frozen=True)

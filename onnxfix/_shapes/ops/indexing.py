@@ -27,7 +27,9 @@ def _indexed(op: Site, dim: Dim, component: int | None = None) -> None:
     op.indexes(1, dim, component)
     op.across([dim], How.CUT)
     if op.repairing and indices.origin is Origin.CONSTANT and not dim.static:
-        op.later(Turn.CUTS, lambda: _settle_cover(op, dim, component), after=dim)
+        # The indices of a Scatter may say how large its target is, before that takes a default.
+        for after in (None, dim) if op.node.op_type.startswith("Scatter") else (dim,):
+            op.later(Turn.CUTS, lambda: _settle_cover(op, dim, component), after)
     if component is not None:
         return
     if op.repairing and indices.among is not None and indices.among.traced == dim.traced:
@@ -53,15 +55,21 @@ def _settle_cover(op: Site, dim: Dim, component: int | None) -> None:
     if table is None or not table.size:
         return
     table = table if component is None else table[..., component]
+    counts = op.shape(1)[: table.ndim]
+    if scatters := op.node.op_type.startswith("Scatter"):  # frames may be laid end to end
+        counts = tuple(leaf for dim in counts for leaf in dim.factors or (dim,))
+        table = table.reshape([count.traced for count in counts])
     runs = []
-    for axis, count in enumerate(op.shape(1)[: table.ndim]):
+    for axis, count in enumerate(counts):
         steps = np.unique(np.diff(table, axis=axis))
         if len(steps) == 1 and steps[0]:
             runs.append((abs(int(steps[0])), count))
     step, count = max(runs, key=lambda r: (r[0], r[1].traced), default=(0, Dim.of(0)))
     spare = size.traced - step * count.traced
-    if size.has(Kind.MAYBE_BAKED) and count.size.has(Kind.FREE) and abs(spare) <= NEAR:
-        if op.node.op_type.startswith("Scatter"):  # into a tensor that was made for the purpose
+    if size.has(Kind.MAYBE_BAKED) and count.size.has(Kind.FREE):
+        lone = sum(other.size.has(Kind.FREE) for other in counts) == 1
+        fills = abs(spare) <= NEAR or (lone and table.max() + 1 == size.traced)
+        if scatters and fills:  # into a tensor that was made for the purpose
             op.equal(dim, count.size * step + spare)
     elif size.has(Kind.FREE) and count.size.has(Kind.MAYBE_BAKED):
         first = int(table.max()) - (count.traced - 1) * step

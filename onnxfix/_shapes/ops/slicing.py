@@ -14,6 +14,7 @@ from onnxfix._rewrite.expr import (
 from onnxfix._shapes.analysis import How, Origin
 from onnxfix._shapes.facts import TableCut
 from onnxfix._shapes.lift import Lift, shifted
+from onnxfix._shapes.ops.trimming import end_of_overlap_add
 from onnxfix._shapes.registry import lifts, rule
 from onnxfix._shapes.roles import overlap_add_behind
 from onnxfix._shapes.site import Site, Turn, UnderivableError
@@ -21,6 +22,7 @@ from onnxfix._sizes.algebra import Kind, Size, ceil_div, minimum
 from onnxfix._sizes.dims import Dim, joined
 from onnxfix._sizes.fitting import Series
 
+CUT = "ambiguous-cut"
 HUGE = 2**31 - 1  # exporters write this, or more, for "to the end"
 NEAR = 2  # an offset this small is taken to be meant as written
 SMALL = 4  # a size up to this equals another by chance too often
@@ -52,6 +54,9 @@ def slice_(op: Site) -> None:
         elif not 0 < (first.number or 0) < min(step, dim.traced):  # else it is the stride's phase
             first, new_starts[k] = _point(op, dim, starts[k], f"start{axis}")
         found_end = read_cut(op, axis, op.elsewhere(2, "ends")[k : k + 1])
+        if not found_end and step == 1 and _may_trim(op, starts[k], f"end{axis}"):
+            end = end_of_overlap_add(op, dim, starts[k], ends[k])
+            found_end = None if end is None else (end, end)
         last, new_ends[k] = found_end or _point(op, dim, ends[k], f"end{axis}", step)
         if dim.static and first.number is None and starts[k].traced >= 0:
             op.at_least(first, 0)  # below 0 it would count from the end of the table
@@ -81,6 +86,11 @@ def lift_slice(lift: Lift) -> None:
         starts = lift.analysis.operand(lift.node, 1).value
         dtype = np.int64 if starts is None else starts.dtype
         lift.edit.operands[3] = cast(sizes(axes), np.int64, dtype)
+
+
+def _may_trim(op: Site, start: Size, topic: str) -> bool:
+    """Whether half a frame may be cut off. An end that the user chose is read like any other."""
+    return op.repairing and start.traced > NEAR and not op.choices.is_answered(CUT, op.node, topic)
 
 
 def _is_table(op: Site, dim: Dim) -> bool:
@@ -266,9 +276,7 @@ def _choose(
     if len(fitting) > 1:
         message = f"{text}, which could mean {' or '.join(map(str, fitting.values()))}"
         default = default if default in fitting else None
-        choice = op.choices.ask(
-            "ambiguous-cut", op.node, message, list(fitting), default=default, topic=topic
-        )
+        choice = op.choices.ask(CUT, op.node, message, list(fitting), default=default, topic=topic)
     op.equal(unknown, fitting[choice])
 
 
