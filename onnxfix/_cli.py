@@ -72,6 +72,12 @@ def _parser() -> argparse.ArgumentParser:
         help="the shape an input should accept; each dim a number, a name, 16*h or past+1",
     )
     add(
+        "--axis",
+        action="append",
+        metavar="PATTERN:INDEX=DIM",
+        help="set one axis of every input that matches, such as 'past_key_values.*:2=past'",
+    )
+    add(
         "--also",
         action="append",
         metavar="FILE.onnx",
@@ -171,6 +177,7 @@ def _read_options(arguments: argparse.Namespace) -> _options.Options:
     keywords = {n: v for n, v in vars(arguments).items() if n in _options.Keywords.__annotations__}
     for name, (flag, parse) in LISTS.items():
         keywords[name] = _options.collect(flag, map(parse, keywords[name] or ()))
+    keywords["axis"] = _options.parse_axes(arguments.axis or ())
     others: tuple[str | None, ...] = (
         arguments.source,
         arguments.destination,

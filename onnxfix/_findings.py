@@ -52,6 +52,10 @@ def settled(findings: Iterable[Finding], verified: Collection[str]) -> tuple[Fin
     )
 
 
+def _question_id(node: ir.Node, topic: str) -> str:
+    return label(node) + (f":{topic}" if topic else "")
+
+
 @dataclass
 class Choices:
     """Answers each open question from `--assume`, or with a default, or not at all."""
@@ -75,7 +79,7 @@ class Choices:
         Where a healthy model could look the same, the first option is to leave the node alone, and
         `suspects` has the axes in doubt. No answer then gives a `suspect`, and no refusal.
         """
-        name = label(node) + (f":{topic}" if topic else "")
+        name = _question_id(node, topic)
         choice = self.assumed.get(name, self.assumed.get(code, default))
         if choice is not None and choice not in options:
             if name in self.assumed:
@@ -98,13 +102,13 @@ class Choices:
         )
         return options[0] if choice is None else choice
 
-    def is_answered(self, code: str, node: ir.Node, topic: str) -> bool:
+    def is_answered(self, code: str, node: ir.Node, topic: str = "") -> bool:
         """Whether `--assume` speaks of this question."""
-        return code in self.assumed or f"{label(node)}:{topic}" in self.assumed
+        return code in self.assumed or _question_id(node, topic) in self.assumed
 
     def is_open(self, node: ir.Node, topic: str) -> bool:
         """Whether this question got no answer."""
-        return self.findings[f"{label(node)}:{topic}"].after is None
+        return self.findings[_question_id(node, topic)].after is None
 
     def refuse(self, code: str, node: ir.Node, message: str, advice: str) -> None:
         self.findings[f"{code} {key(node)}"] = refused(code, node, message, advice)

@@ -19,6 +19,7 @@ ShapeSpec = Sequence[DimSpec] | Mapping[int, DimSpec]
 Arrays = Mapping[str, Any] | str | os.PathLike[str]
 Range = tuple[int, int | None]  # None leaves the upper end open
 Reference = Callable[[dict[str, Any]], Any]
+K = TypeVar("K")
 T = TypeVar("T")
 
 LARGEST = 2**62
@@ -30,6 +31,7 @@ class Keywords(TypedDict, total=False):
     """The keyword arguments of `repair`; docs/reference.md explains each."""
 
     shapes: Mapping[str, ShapeSpec] | None
+    axis: Mapping[str, Mapping[int, DimSpec]] | None
     also: Sequence[Any] | None
     ranges: Mapping[str, Range] | None
     traced: Mapping[str, int] | None
@@ -69,6 +71,7 @@ class Options:
     """Checked options. What can only be checked against a model is checked in `request`."""
 
     shapes: Mapping[str, ShapeSpec] = field(default_factory=dict)
+    axis: Mapping[str, Mapping[int, DimSpec]] = field(default_factory=dict)  # by pattern
     also: Sequence[Any] = ()  # other exports of the model
     ranges: Mapping[str, Range] = field(default_factory=dict)
     traced: Mapping[str, int] = field(default_factory=dict)
@@ -113,13 +116,16 @@ class Options:
         return cls(**given, budget=Budget(**limits))
 
     def __post_init__(self) -> None:
-        for name in ("shapes", "ranges", "traced", "assume"):
+        for name in ("shapes", "axis", "ranges", "traced", "assume"):
             _check_option(name, isinstance(getattr(self, name), Mapping), "must be a dict, by name")
+        by_index = all(
+            isinstance(dims, Mapping) and all(isinstance(index, int) for index in dims)
+            for dims in self.axis.values()
+        )
+        _check_option("axis", by_index, "must give a dict of dims, by index, for each pattern")
         for name, bounds in self.ranges.items():
-            pair = isinstance(bounds, Sequence) and len(bounds) == 2
-            ends = [end for end in bounds if end is not None] if pair and bounds[0] else [0]
-            message = f"the range of {name!r} must be two sizes of 1 or more, the smaller first"
-            _check(all(map(is_size, ends)) and ends[0] <= ends[-1], message)
+            message = f"the range of {name!r} must be two sizes, the smaller first"
+            _check(_is_range(bounds), message)
         for name, size in self.traced.items():
             _check(is_size(size), f"the traced size of {name!r} must be 1 or more")
         for name in ("rtol", "atol"):
@@ -158,6 +164,14 @@ def _check_option(name: str, condition: bool, problem: str) -> None:
 def is_size(value: object) -> bool:
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     return whole and 1 <= int(value) < LARGEST  # type: ignore[call-overload]
+
+
+def _is_range(bounds: object) -> bool:
+    if not isinstance(bounds, Sequence) or len(bounds) != 2:
+        return False
+    low, high = bounds
+    starts = is_size(low) or (type(low) is int and low == 0)
+    return starts and (high is None or (is_size(high) and low <= high))
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
@@ -199,11 +213,24 @@ def parse_shape(text: str) -> tuple[str, list[DimSpec]]:
     return name, [dim if isinstance(dim, int) else str(dim) for dim in parsed]
 
 
+def parse_axes(texts: Iterable[str]) -> dict[str, dict[int, DimSpec]]:
+    """Each `PATTERN:INDEX=DIM`. The pattern may hold colons."""
+    found: dict[str, list[tuple[int, DimSpec]]] = {}
+    for text in texts:
+        if not (match := re.fullmatch(rf"(.+):\s*(-?{_NUMBER})\s*=(.+)", text, re.DOTALL)):
+            raise InputError(f"--axis {text!r}: write PATTERN:INDEX=DIM, such as 'past.*:2=past'")
+        dim = parse_dim(match[3])
+        dims = found.setdefault(match[1], [])
+        dims.append((int(match[2]), dim if isinstance(dim, int) else str(dim)))
+    return {pattern: collect(f"--axis {pattern}", dims) for pattern, dims in found.items()}
+
+
 def parse_range(text: str) -> tuple[str, Range]:
     match = re.fullmatch(rf"(.+)=\s*({_NUMBER})\s*\.\.\s*({_NUMBER})?\s*", text, re.DOTALL)
-    if not match or not 1 <= int(match[2]) <= int(match[3] or match[2]):
-        raise InputError(f"--range {text!r}: write NAME=LO..HI with 1 <= LO <= HI, such as h=1..8")
-    return match[1].strip(), (int(match[2]), int(match[3]) if match[3] else None)
+    bounds = match and (int(match[2]), int(match[3]) if match[3] else None)
+    if not match or not bounds or not _is_range(bounds):
+        raise InputError(f"--range {text!r}: write NAME=LO..HI with LO <= HI, such as h=1..8")
+    return match[1].strip(), bounds
 
 
 def parse_traced(text: str) -> tuple[str, int]:
@@ -220,8 +247,8 @@ def parse_assume(text: str) -> tuple[str, str]:
     return name, choice
 
 
-def collect(flag: str, pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
-    found: dict[str, T] = {}
+def collect(flag: str, pairs: Iterable[tuple[K, T]]) -> dict[K, T]:
+    found: dict[K, T] = {}
     for name, value in pairs:
         if found.setdefault(name, value) != value:
             raise InputError(f"{flag} is given twice for {name!r}, with different values")

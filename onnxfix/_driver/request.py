@@ -30,7 +30,7 @@ def read_request(model: ir.Model, options: Options) -> Request:
     inputs: dict[str, tuple[Term, ...] | None] = {}
     for name, value in values.items():
         have = dims_of(value)
-        wanted = _wanted(name, have, options.shapes.get(name, {}))
+        wanted = dims_by_position(name, have, options.shapes.get(name, {}))
         if have is None and name in options.shapes:
             have = tuple(None if isinstance(t, Multiple) else t for t in wanted.values())
         terms: list[Term] = []
@@ -64,7 +64,7 @@ def _output(
     """What an output is said to be. A number in the file counts for nothing, as it may be stale."""
     if spec is None:
         return tuple(spelt.get(dim) if isinstance(dim, str) else None for dim in have or ())
-    wanted = _wanted(name, have, spec)
+    wanted = dims_by_position(name, have, spec)
     for term in wanted.values():
         if isinstance(term, int) or term.name in axes:
             continue
@@ -73,7 +73,7 @@ def _output(
     return tuple(map(wanted.get, range(len(wanted if have is None else have))))
 
 
-def _wanted(name: str, have: Dims | None, spec: ShapeSpec) -> dict[int, Term]:
+def dims_by_position(name: str, have: Dims | None, spec: ShapeSpec) -> dict[int, Term]:
     if isinstance(spec, Mapping):
         rank = len(have or ())
         for position in spec:

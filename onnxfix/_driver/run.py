@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnxfix._driver import default_batch, further_export, handover, survey
+from onnxfix._driver import default_batch, followers, further_export, handover, survey
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.request import read_request
 from onnxfix._driver.search import Delivery, Search
@@ -100,6 +100,7 @@ def _repair(
         delivery = default_batch.free(search, check_only)
     try:
         delivered = delivery if isinstance(delivery, Delivery) else search.deliver(request)
+        delivered.loop.findings += followers.notes(start.goal.request, delivered.loop.goal.request)
         delivered = handover.pin_axes(delivered)
     except RefusalError as refusal:
         wanted = options.suggest and not (check_only or start.job.exports)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from onnxfix._driver import followers
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.request import batch_is_named
 from onnxfix._driver.strategies import finish, strategies
@@ -16,7 +17,8 @@ from onnxfix._driver.survey import Survey
 from onnxfix._errors import InputError
 from onnxfix._findings import RefusalError, suspects
 from onnxfix._graphs import last_node
-from onnxfix._options import Multiple, Options
+from onnxfix._options import Options
+from onnxfix._passes import fixed_size
 from onnxfix._results import Axis, Finding
 from onnxfix._shapes import readings, roles
 from onnxfix._shapes.request import Request
@@ -44,6 +46,18 @@ class Search:
     survey: Survey
 
     def deliver(self, request: Request) -> Delivery:
+        """Where an input's axis stands in the way, it is made to follow the others."""
+        if followers.has_loose_mask(self.start, request):
+            return self._deliver(followers.derive(self.start, request))
+        try:
+            return self._deliver(request)
+        except RefusalError as refusal:
+            fixed = any(finding.code == fixed_size.CODE for finding in refusal.findings)
+            if not fixed or (tied := followers.derive(self.start, request)) == request:
+                raise
+        return self._deliver(tied)
+
+    def _deliver(self, request: Request) -> Delivery:
         try:
             return self._try_readings(request)
         except RefusalError:
@@ -146,7 +160,7 @@ class Search:
 
     def suggest(self, request: Request) -> tuple[str, ...]:
         """Flags with which part of a refused request succeeds. Each is tried before it is named."""
-        options = self.start.goal.options
+        options, request = self.start.goal.options, followers.derive(self.start, request)
         may_loop = request.batch is not None and not options.loop_batch
         if may_loop and self._succeeds(request, replace(options, loop_batch=True)):
             return (*_flags(request), "--loop-batch")
@@ -179,7 +193,8 @@ def _check(loop: PassLoop, candidate: Candidate) -> tuple[tuple[Axis, ...], list
             loop.guards.append(found.guard)
             loop.findings.append(found.note)
             guarded = finish(loop, candidate.unbatched)
-            candidate = replace(guarded, ragged=candidate.ragged, picker=candidate.picker)
+            kept = {name: getattr(candidate, name) for name in ("ragged", "picker", "needs_rows")}
+            candidate = replace(guarded, **kept)
 
 
 def _in_doubt(suspect: Finding, found: Delivery) -> bool:
@@ -200,11 +215,11 @@ def _readings(findings: list[Finding], assume: dict[str, str]) -> Iterator[dict[
 
 
 def _flags(request: Request) -> tuple[str, ...]:
-    def spell(term: int | Multiple) -> str:
-        pin = None if isinstance(term, int) else request.axes[term.name].pin
-        return str(term if pin is None or isinstance(term, int) else pin * term.factor)
-
+    pins = {name: axis.pin for name, axis in request.axes.items() if axis.pin}
+    inputs = request.fixing(pins).bind().inputs
     shapes = (
-        f"{name}:{','.join(map(spell, terms))}" for name, terms in request.inputs.items() if terms
+        f"{name}:{','.join(str(dim.size) for dim in shape)}"
+        for name, shape in inputs.items()
+        if shape
     )
     return tuple(word for shape in shapes for word in ("--shape", shape))

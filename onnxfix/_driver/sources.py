@@ -12,7 +12,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from onnxfix._driver import several
+from onnxfix._driver import patterns, several
 from onnxfix._driver.run import Progress, quiet, run
 from onnxfix._driver.several import Result
 from onnxfix._errors import InputError
@@ -48,6 +48,7 @@ def attempted(
         for document in documents:
             for path in destinations:
                 document.protect_weights(path)
+        options = patterns.expanded(documents[0].model, options)
         if options.also:
             yield several.run(documents, names, options, check_only, progress)
         else:

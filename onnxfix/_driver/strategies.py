@@ -12,7 +12,9 @@ from onnxfix._driver.survey import Survey, UnknownTraceError
 from onnxfix._passes import PASSES, Stage
 from onnxfix._passes.looped_batch import ragged_outputs
 from onnxfix._shapes import roles
+from onnxfix._shapes.facts import EndsThenStarts
 from onnxfix._shapes.request import Request
+from onnxfix._sizes.algebra import Kind
 from onnxfix._verify import independence
 from onnxfix._verify.candidate import Candidate
 
@@ -38,6 +40,8 @@ def strategies(loop: PassLoop) -> Iterator[Strategy]:
         yield by_rows
         if options.reference is not None:  # it can show that the rows are coupled
             yield by_strides
+        elif options.verify and _has_no_lanes(loop):
+            yield by_checked_strides
     if options.loop_batch:
         yield by_loop
 
@@ -56,12 +60,28 @@ def by_rows(loop: PassLoop, survey: Survey) -> Candidate:
     return replace(finish(loop, unbatched), picker=picker)
 
 
+def by_checked_strides(loop: PassLoop, survey: Survey) -> Candidate:
+    """A batch of 1 has no stride, so this stands only if the original confirms it row by row."""
+    return replace(by_strides(loop, survey), needs_rows=True)
+
+
 def by_loop(loop: PassLoop, survey: Survey) -> Candidate:
     """Run the model in a Loop, once for each row."""
     one_group, picker = _free_others(loop, survey)
     unbatched, ragged = loop.model, ragged_outputs(loop.job.analyse(loop.model, one_group))
     loop.run(Stage.LOOP, one_group)
     return replace(finish(loop, unbatched), ragged=ragged, picker=picker)
+
+
+def _has_no_lanes(loop: PassLoop) -> bool:
+    """Whether a node keeps rows apart in a way that `by_rows` cannot write."""
+    analysis = loop.job.analyse(loop.model, loop.goal.request.at_traced_batch())
+    shapes = (analysis.sizes(value) for value in loop.model.graph.outputs)
+    if any(shape is None or any(size.has(Kind.DATA) for size in shape) for shape in shapes):
+        return False
+    return bool(analysis.facts(EndsThenStarts)) or any(
+        n.op_type == "NonZero" for n in analysis.nodes
+    )
 
 
 def _reads_batch(loop: PassLoop) -> bool:

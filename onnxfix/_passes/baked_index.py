@@ -164,7 +164,7 @@ def _after_cache(
 ) -> None:
     """Position ids that start at the length of the cache."""
     table = analysis.operand(indexing.node, indexing.index).value
-    if table is None or indexing.component is not None:
+    if table is None or (indexing.component is not None and table.shape[-1] > 1):
         return
     rotary = indexing.node.op_type == "RotaryEmbedding"
     if not rotary and analysis.operand(indexing.node, 0).origin is not Origin.CONSTANT:

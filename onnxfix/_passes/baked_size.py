@@ -14,6 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix._graphs import key
+from onnxfix._passes import flat_shift
 from onnxfix._passes.base import Context, Pass
 from onnxfix._results import listed
 from onnxfix._rewrite.edits import Rewrite
@@ -148,4 +149,4 @@ def _shaped_like(size: Size, value: np.ndarray | None) -> Expr:
     return call("Unsqueeze", expr, axes=list(range(value.ndim))) if value.ndim else expr
 
 
-PASS = Pass("baked-size", plan)
+PASS = Pass("baked-size", plan, recognise=flat_shift.recognise)

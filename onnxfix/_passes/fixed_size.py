@@ -12,6 +12,8 @@ from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._sizes.limits import holds, pinned, tie
 from onnxfix._sizes.solver import Condition
 
+CODE = "fixed-size"
+
 
 def plan(context: Context) -> Rewrite:
     return Rewrite(findings=_conflicts(context.analysis))
@@ -50,9 +52,9 @@ def _conflict(condition: Condition) -> Finding:
         return refused("shape-mismatch", node, message, "check the export: its operands do not fit")
     if (tied := tie(condition)) is not None:
         message = f"{node.op_type} needs {tied[0].name} == {tied[1]}"
-        return refused("fixed-size", node, message, "give those axes one name")
+        return refused(CODE, node, message, "give those axes one name")
     message = f"{node.op_type} needs {condition}, which holds only near the traced size"
-    return refused("fixed-size", node, message, "keep that axis at its traced size")
+    return refused(CODE, node, message, "keep that axis at its traced size")
 
 
-PASS = Pass("fixed-size", plan)
+PASS = Pass(CODE, plan)

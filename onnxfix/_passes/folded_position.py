@@ -1,40 +1,85 @@
-"""With a cache, the new tokens' position may be folded into a constant at the traced length."""
+"""With a cache, the new tokens' position may be folded into a constant at the traced length.
+
+Mul(q, cos(11 * rates)), with 11 tokens in the cache  ->  Mul(q, Cos(past * rates))
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxfix._passes.base import Context, Pass
+from onnxfix._passes.formulas import rotary, single
 from onnxfix._rewrite.edits import Rewrite
+from onnxfix._rewrite.expr import Expr, call, sizes
+from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.indices import caches
+from onnxfix._sizes.algebra import Size
+
+CODE = "folded-position"
+USERS = {"Add": (0, 1), "Mul": (0, 1), "RotaryEmbedding": (1, 2)}  # with the operands that may be
 
 
 def plan(context: Context) -> Rewrite:
-    analysis, choices = context.analysis, context.choices
-    for past, new in caches(analysis):
-        for node in analysis.nodes:
-            if node.op_type not in ("Add", "Mul") or new.number is None:
+    """Where the number of new tokens is free too, the rows must grow: see `folded_constant`."""
+    rewrite, analysis, choices = Rewrite(), context.analysis, context.choices
+    for past, new in (cache for cache in caches(analysis) if cache[1].number is not None):
+        for node, index, table in _tables(analysis):
+            if analysis.others.have(node, index) and analysis.others.tell(past):
                 continue
-            for table, other in (node.inputs, node.inputs[::-1]):
-                assert table is not None and other is not None
-                stored, source = analysis.tensors[table].stored, other.producer()
-                if analysis.others.have(node, node.inputs.index(table)) and analysis.others.tell(
-                    past
-                ):
-                    continue
-                if stored is None or not stored.dtype.is_floating_point():
-                    continue
-                first = float(np.asarray(stored.numpy()).flat[0]) if stored.size else 0.0
-                rotary = any(abs(first - f(past.traced)) < 1e-3 for f in (math.cos, math.sin))
-                learned = (
-                    node.op_type == "Add" and source is not None and source.op_type == "Gather"
-                )
-                if len(stored.shape) > 1 and (rotary or learned):
-                    message = f"a constant may encode the position, which was {past}={past.traced}"
-                    choices.ask("folded-position", node, message, ["unrelated"])
-    return Rewrite()
+            use = single.Use(analysis, choices, node, index, [])
+            chosen = choices.is_answered(CODE, node)
+            if not chosen and (expr := _rebuilt(use, table, past, new)) is not None:
+                rewrite.edit(node).operands[index] = expr
+                message = "sines and cosines of the position, folded at the traced length"
+                rewrite.found(CODE, node, message, past.traced, past)
+            elif _may_hold_position(use, table, past):
+                message = f"a constant may encode the position, which was {past}={past.traced}"
+                choices.ask(CODE, node, message, ["unrelated"])
+    return rewrite
 
 
-PASS = Pass("folded-position", plan)
+def _tables(analysis: ShapeAnalysis) -> Iterator[tuple[ir.Node, int, np.ndarray]]:
+    for node in analysis.nodes:
+        if node.op_type == "RotaryEmbedding" and any(node.inputs[3:]):
+            continue  # it has whole tables, and positions to read them at
+        for index in USERS.get(node.op_type, ()):
+            stored = analysis.operand(node, index).stored
+            if stored is not None and stored.dtype.is_floating_point() and stored.size:
+                yield node, index, np.asarray(stored.numpy())
+
+
+def _shrunk(table: np.ndarray) -> np.ndarray:
+    for axis in [axis for axis in range(table.ndim) if single.is_uniform(table, axis)]:
+        table = table.take([0], axis)
+    return np.atleast_2d(table)
+
+
+def _rebuilt(use: single.Use, table: np.ndarray, past: Size, new: Size) -> Expr | None:
+    rows = _shrunk(table)
+    if new.traced not in rows.shape[:-1]:
+        return None
+    expr = rotary.rows(rows, single.twins(use, rows), past, new, rows.shape.index(new.traced))
+    shape = [dim.size for dim in use.analysis.used_shape(use.node, use.index) or ()]
+    if expr is not None and table.ndim == 1:
+        return call("Reshape", expr, sizes(shape))
+    return expr if expr is None or shape == list(rows.shape) else call("Expand", expr, sizes(shape))
+
+
+def _may_hold_position(use: single.Use, table: np.ndarray, past: Size) -> bool:
+    if table.ndim < 2:
+        return False
+    node, rows = use.node, _shrunk(table)
+    if rotary.has_partner(rows, single.twins(use, rows)):
+        return True
+    other = node.inputs[0 if use.index else 1]
+    source = None if other is None else other.producer()
+    learned = node.op_type == "Add" and source is not None and source.op_type == "Gather"
+    first = float(table.flat[0])
+    return learned or any(abs(first - f(past.traced)) < 1e-3 for f in (math.cos, math.sin))
+
+
+PASS = Pass(CODE, plan)

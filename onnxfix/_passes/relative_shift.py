@@ -8,6 +8,7 @@ P = 2*T - 1 distances, or for P = T.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -34,22 +35,22 @@ class Shifted:
 
 def recognise(op: Site) -> bool:
     node = op.node
-    if node.op_type == "MatMul" and op.tensor(1).origin is Origin.CONSTANT and _leads(node, 0):
+    if node.op_type == "MatMul" and op.tensor(1).origin is Origin.CONSTANT and leads(node, STEPS):
         # The product's rule would take a stored matrix for a layer's weights, which cannot grow.
         left, right = op.shape(0), op.shape(1)
         if min(len(left), len(right)) > 1:
-            _relate(op, left[-2], right[-1])
+            relate(op, left[-2], right[-1])
     if node.op_type != "Reshape" or not op.tensor(0).shape or len(shape := op.shape(0)) < 2:
         return False
-    source = _source(node)
-    if source is not None and source.op_type in STEPS[0] and _leads(node, 2):
+    source = source_of(node)
+    if source is not None and source.op_type in STEPS[0] and leads(node, STEPS[2:]):
         queries, parts = shape[-2], shape[-1].parts
         if len(parts) < 2 or parts[0].size != 1 or not _swaps(op):
             return False
         fact = Shifted(queries, Dim(shape[-1].size - 1))
-        if not _relate(op, queries, fact.distances):
+        if not relate(op, queries, fact.distances):
             op.fix(queries)
-    elif (first := _source(source)) and first in op.analysis.facts(Shifted) and _swaps(op):
+    elif (first := source_of(source)) and first in op.analysis.facts(Shifted) and _swaps(op):
         fact = op.analysis.facts(Shifted)[first]
     else:
         return False
@@ -60,14 +61,14 @@ def recognise(op: Site) -> bool:
     return True
 
 
-def _source(node: ir.Node | None) -> ir.Node | None:
+def source_of(node: ir.Node | None) -> ir.Node | None:
     return None if node is None or node.inputs[0] is None else node.inputs[0].producer()
 
 
-def _leads(node: ir.Node, step: int) -> bool:
-    """Whether the steps of a shift, from this one on, follow the node."""
-    return step == len(STEPS) or any(
-        user.op_type in STEPS[step] and _leads(user, step + 1) for user in node.successors()
+def leads(node: ir.Node, steps: Sequence[tuple[str, ...]]) -> bool:
+    """Whether a chain of nodes with these operators follows the node."""
+    return not steps or any(
+        user.op_type in steps[0] and leads(user, steps[1:]) for user in node.successors()
     )
 
 
@@ -79,7 +80,7 @@ def _swaps(op: Site) -> bool:
     return len(stored) == len(wanted) and all(entry in (n, -1, 0) for entry, n in pairs)
 
 
-def _relate(op: Site, queries: Dim, distances: Dim) -> bool:
+def relate(op: Site, queries: Dim, distances: Dim) -> bool:
     """Make the number of distances follow that of the queries. False if it cannot."""
     size = op.solver.size(distances.size)
     if queries.static or size.has(Kind.FREE):

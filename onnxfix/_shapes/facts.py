@@ -78,3 +78,15 @@ class FullLengths:
     rows: Dim
     offsets: dict[int, int]  # by operand, what it holds less `total`
     by_row: list[int]  # the operands with an element for each row
+
+
+@dataclass(frozen=True)
+class EndsThenStarts:
+    """Input `index` of a fused attention has a number for each row, and then another for each."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class ByDistance:
+    """The constant that a product takes is a table by distance, and no layer's weights."""

@@ -14,7 +14,7 @@ from onnxfix._families import BROADCASTING, CARRIERS, MIXERS
 from onnxfix._graphs import downstream, real_inputs
 from onnxfix._shapes.analysis import Across, How, Origin, ShapeAnalysis
 from onnxfix._shapes.facts import Lengths
-from onnxfix._sizes.algebra import Size, Symbol
+from onnxfix._sizes.algebra import Kind, Size, Symbol
 
 ORDERINGS = ("Less", "Greater", "LessOrEqual", "GreaterOrEqual")
 LENGTHS = re.compile(r"(^|[_.])(len|lens|length|lengths)$", re.IGNORECASE)
@@ -140,6 +140,28 @@ def mixing(analysis: ShapeAnalysis, symbol: Symbol) -> list[Across]:
         if across.how not in (How.CUT, How.CHANNELS)
         and symbol in analysis.solver.size(across.dim.size).atoms
     ]
+
+
+def only_routes(analysis: ShapeAnalysis, symbol: Symbol) -> bool:
+    """Whether indices along an axis meet only in lists of those that are chosen, and are put back.
+
+    So it is with tokens that are sent to experts, unless an expert has a capacity.
+    """
+
+    def is_listed(value: ir.Value | None) -> bool:
+        shape = analysis.sizes(value)
+        return shape is None or any(size.has(Kind.DATA) for size in shape)
+
+    def keeps_apart(across: Across) -> bool:
+        ends = across.node.inputs[2:3] if across.node.op_type == "Slice" else ()
+        return any(end and analysis.tensors[end].origin is not Origin.CONSTANT for end in ends)
+
+    lists = (a for a in analysis.across if analysis.solver.size(a.dim.size).has(Kind.DATA))
+    return (
+        {across.node.op_type for across in mixing(analysis, symbol)} == {"NonZero"}
+        and all(map(keeps_apart, lists))
+        and not any(map(is_listed, analysis.model.graph.outputs))
+    )
 
 
 def picker(analysis: ShapeAnalysis, symbol: Symbol) -> ir.Node | None:

@@ -28,6 +28,7 @@ class Candidate:
     ragged: Mapping[str, int] = field(default_factory=dict)  # see `looped_batch`
     # The rows are worked in groups although this node of the original picks them by number.
     picker: ir.Node | None = None
+    needs_rows: bool = False  # it is refused unless its batch is verified
 
     @property
     def as_it_came(self) -> bool:

@@ -18,6 +18,7 @@ class Answer(enum.Enum):
     TRUE = enum.auto()  # the source model, by a reference or by expected outputs
     ROWS = enum.auto()  # the original, on the same rows in another batch
     PADDED = enum.auto()  # the original, on the same input made longer
+    STEPS = enum.auto()  # the model itself, called in steps with its own cache
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,11 @@ def grade(axis: Axis, traced: int, demands: Demands, comparisons: Sequence[Compa
     voided = {c.answer for c in own if c.against}
     agreed = [c for c in own if c.doubt is None and c.answer not in voided]
     told = [c for c in agreed if c.telling or not demands.outputs]
-    reason = _shortfall(axis.name, traced, demands, agreed, told) or demands.unseen
+    outside = [c for c in told if c.answer is not Answer.STEPS]
+    if agreed and all(c.answer is Answer.STEPS for c in agreed):
+        reason: str | None = "that would not show a window or a branch at longer sizes"
+    else:
+        reason = _shortfall(axis.name, traced, demands, agreed, outside) or demands.unseen
     if reason is not None or any(c.answer is Answer.TRUE and c.doubt for c in own):
         reason = next((c.doubt for c in own if c.doubt), reason)
     return replace(

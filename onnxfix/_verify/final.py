@@ -16,7 +16,7 @@ from onnxfix._results import Axis, Finding, Limits
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._sizes.algebra import Size, Symbol
 from onnxfix._sizes.limits import holds, limits_of
-from onnxfix._verify.answers import other_batch, padding, sensitivity, truth
+from onnxfix._verify.answers import cache, other_batch, padding, sensitivity, truth
 from onnxfix._verify.candidate import Candidate
 from onnxfix._verify.evidence import Comparison, Demands, grade
 from onnxfix._verify.exam import Exam
@@ -45,6 +45,8 @@ def check(job: Job, candidate: Candidate) -> tuple[tuple[Axis, ...], list[Findin
     if complaint := candidate.baseline.last_complaint(job, candidate.model):
         raise exam.refusal(None, {}, complaint)
     axes = [_graded(exam, axis, comparisons) for axis in axes]
+    for axis in (a for a in axes if candidate.needs_rows and a.batch and a.evidence != "verified"):
+        raise exam.refusal(None, {}, f"the rows could not be checked: {axis.reason}")
     if job.options.require and (weak := [a for a in axes if a.evidence != "verified"]):
         message = "; ".join(f"{axis.name} could only be inferred: {axis.reason}" for axis in weak)
         advice = "give true outputs at such a size with --inputs and --expect, or a reference"
@@ -72,7 +74,7 @@ def _examine(exam: Exam) -> list[Comparison]:
             continue
         if not any(sizes[name] != exam.request.sizes[name] for sizes in answered if sizes):
             found += padding.compare(exam, name)
-    return found
+    return found + cache.compare(exam)
 
 
 def _graded(exam: Exam, axis: Axis, comparisons: list[Comparison]) -> Axis:

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix._findings import REPORT_IT, RefusalError
-from onnxfix._graphs import dims_of
+from onnxfix._graphs import dims_of, last_node
 from onnxfix._passes import output_shape
 from onnxfix._results import Finding, listed
 from onnxfix._rewrite import saved_shapes
@@ -43,6 +43,9 @@ def run_all(exam: Exam) -> list[Run]:
         if sizes not in usual:
             usual.append(sizes)
             found.append(_run_end(exam, name, sizes))
+    for name, (low, _) in exam.job.options.ranges.items():
+        if low == 0 and name in exam.limits and not exam.request.axes[name].pin:
+            _run_empty(exam, name)
     runs = [run for run in found if run is not None]
     exam.job.progress("running with optimisation")
     _check_optimised(exam, runs)
@@ -86,6 +89,17 @@ def _run_end(exam: Exam, name: str, sizes: Sizes) -> Run | None:
             return run_at(exam, sizes, optional=True)
     exam.untried[name].add(sizes[name])
     return None
+
+
+def _run_empty(exam: Exam, name: str) -> None:
+    """The analysis takes each size to be 1 or more, so only a run shows that an axis may be 0."""
+    sizes = exam.prober.start | {name: 0}
+    try:
+        _accept(exam, _first_that_runs(exam, sizes))
+    except RunError as error:
+        node = blamed(exam.analysis.model, error) or last_node(exam.candidate.model)
+        raise outside_limits(node, f"{name} cannot be 0: {error}") from error
+    exam.limits[name] = replace(exam.limits[name], min=0)
 
 
 def _run_example(exam: Exam, example: Example) -> Run | None:

@@ -38,7 +38,7 @@ class Prober:
     def bounds(self, name: str) -> tuple[int, int | None]:
         """The least and the largest size that both its limits and its range allow."""
         limits, (low, high) = self.limits[name], self.options.ranges.get(name, (1, None))
-        return max(low, limits.min), min(filter(None, (high, limits.max)), default=None)
+        return max(low, limits.min, 1), min(filter(None, (high, limits.max)), default=None)
 
     def fitting(self, sizes: Sizes, name: str, target: int) -> Iterator[int]:
         """The sizes that one axis can take beside the others, the nearest to `target` first."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,10 +20,14 @@ class Rows:
     staged: StagedModel
     group: int
     axes: Mapping[str, int]
+    halved: Collection[str | None] = ()  # inputs that go through all the rows, and then again
 
     def pick(self, feed: Feed, count: int, rows: Sequence[int]) -> dict[str, Any]:
         """These rows of a feed that has `count`."""
-        return dict(feed) | {n: _take(feed[n], count, rows, axis) for n, axis in self.axes.items()}
+        return dict(feed) | {
+            name: _take(feed[name], count, rows, axis, 2 if name in self.halved else 1)
+            for name, axis in self.axes.items()
+        }
 
     def join(self, feed: Feed, more: Feed) -> dict[str, Any]:
         """`feed` with the rows of another after its own."""

@@ -11,14 +11,16 @@ import onnx_ir as ir
 
 from onnxfix._findings import Choices
 from onnxfix._passes import position_table, relative_shift
-from onnxfix._passes.formulas import envelopes, lines, waves
+from onnxfix._passes.formulas import envelopes, lines, rotary, waves
 from onnxfix._rewrite.edits import Guard
 from onnxfix._rewrite.expr import (
     Expr,
+    arange,
     call,
     const,
     ref,
     reshape,
+    scalar,
     sizes,
 )
 from onnxfix._shapes.analysis import Shape, ShapeAnalysis
@@ -164,9 +166,18 @@ def _formula(use: Use, grid: np.ndarray, axes: dict[int, Size]) -> Expr | None:
     elif (found := envelopes.envelope(grid, axes, _hop(use))) is not None:
         expr, use.kinds["the envelope of an overlap-add"] = found[0], None
         use.guards.append(found[1])
-    elif (expr := waves.wave(grid, axes, _twins(use, grid))) is not None:
+    elif (expr := waves.wave(grid, axes, twins(use, grid))) is not None:
         use.kinds["a sinusoidal table"] = None
+    elif len(axes) == 1 and (expr := _rotary(use, grid, *axes.items())) is not None:
+        use.kinds["rows of a sinusoidal table"] = None
     return expr
+
+
+def _rotary(use: Use, grid: np.ndarray, along: tuple[int, Size]) -> Expr | None:
+    axis, size = along
+    firsts = [past for past, new in caches(use.analysis) if new == size] or [Size.of(0)]
+    found = (rotary.rows(grid, twins(use, grid), first, size, axis) for first in firsts)
+    return next(filter(None, found), None)
 
 
 def _hop(use: Use) -> int | None:
@@ -176,7 +187,8 @@ def _hop(use: Use) -> int | None:
     return None if source is None else source.attributes.get_ints("strides", [1])[-1]
 
 
-def _twins(use: Use, grid: np.ndarray) -> Iterator[np.ndarray]:
+def twins(use: Use, grid: np.ndarray) -> Iterator[np.ndarray]:
+    """The other constants of the same shape, as a table of cosines has one of sines."""
     own = use.analysis.operand(use.node, use.index).stored
     others = {id(t): t for u in use.analysis.constants if (t := use.analysis.operand(*u).stored)}
     for other in others.values() if own is not None and own.size % grid.size == 0 else ():
@@ -225,10 +237,15 @@ def _middle_rows(use: Use, array: np.ndarray, dims: Shape, axis: int, half: Size
     """A table by distance, with the distance 0 in its middle."""
     for other, dim in enumerate(dims):
         array = array if other == axis or dim.static else array.take([0], other)
-    bounds = (half.traced - half, half.traced + half - 1, axis)
-    expr = call("Slice", const(array), *(sizes([bound]) for bound in bounds))
     use.kinds["a table by distance"] = None
-    use.guards.append(Guard.at_most(half, half.traced))
+    if not array.take([0, -1], axis).any():  # a window, and zeros for all distances beyond it
+        at = call("Add", arange(dims[axis].size), scalar(half.traced - half))
+        at = call("Min", call("Max", at, scalar(0)), scalar(array.shape[axis] - 1))
+        expr = call("Gather", const(array), at, axis=axis)
+    else:
+        bounds = (half.traced - half, half.traced + half - 1, axis)
+        expr = call("Slice", const(array), *(sizes([bound]) for bound in bounds))
+        use.guards.append(Guard.at_most(half, half.traced))
     return call("Expand", expr, sizes(dim.size for dim in dims))
 
 

@@ -15,7 +15,7 @@ from onnxfix._rewrite.expr import (
     reshape,
 )
 from onnxfix._shapes.analysis import How, Lane, Origin
-from onnxfix._shapes.facts import Lengths
+from onnxfix._shapes.facts import ByDistance, Lengths
 from onnxfix._shapes.lift import Lift
 from onnxfix._shapes.registry import ALL, lifts, rule
 from onnxfix._shapes.site import Site
@@ -25,6 +25,8 @@ from onnxfix._sizes.dims import Dim
 
 def _is_layer(op: Site, operands: list[int]) -> bool:
     """Whether data is multiplied by weights, which have one shape in every export."""
+    if op.node in op.analysis.facts(ByDistance):
+        return False
     if not {op.tensor(index).origin for index in operands} >= {Origin.CONSTANT, Origin.DATA}:
         return False
     others, traced = op.analysis.others, {i: [d.traced for d in op.shape(i)] for i in operands}

@@ -22,6 +22,7 @@ from onnxfix._passes import bare_squeeze
 from onnxfix._results import Finding
 from onnxfix._shapes import roles
 from onnxfix._shapes.analysis import How, Origin
+from onnxfix._shapes.facts import EndsThenStarts
 from onnxfix._verify import ties
 from onnxfix._verify.answers.scalars import scalar_like_count, scalar_like_size
 from onnxfix._verify.compare import Difference, Tolerance, varies, worst
@@ -62,7 +63,7 @@ def _meeting(exam: Exam, batch: str) -> set[How] | None:
         return None
     if exam.candidate.unbatched is not None:  # the batch was added by rows
         return set()
-    mixing = roles.mixing(analysis, symbol)
+    mixing = [] if roles.only_routes(analysis, symbol) else roles.mixing(analysis, symbol)
     meeting = {across.how for across in mixing}
     if mixing:
         message = (
@@ -144,7 +145,9 @@ class _Check:
             if original
             else exam.runner.load(candidate.unbatched or candidate.model)
         )
-        rows = Rows(exam.runner, staged, self.group, exam.request.batch_axes)
+        masks = (n.inputs[fact.index] for n, fact in exam.analysis.facts(EndsThenStarts).items())
+        halved = [value.name for value in filter(None, masks)]
+        rows = Rows(exam.runner, staged, self.group, exam.request.batch_axes, halved)
         told: frozenset[str] = frozenset()
         doubt, first = None, None
         for feed in self._feeds(run, original):

@@ -37,7 +37,7 @@ def compare(exam: Exam, name: str) -> list[Comparison]:
         return []
     probes = [prober.near(traced, name, max(traced[name] * 2 // 3, 2))]
     ends = (axis.pin, *exam.job.options.ranges.get(name, ()))
-    probes += [prober.at(traced, name, end) for end in ends if end is not None]
+    probes += [prober.at(traced, name, end) for end in ends if end]
     found = []
     for sizes in (sizes for sizes in unique(probes) if sizes[name] < traced[name]):
         with contextlib.suppress(RunError):

@@ -1,0 +1,150 @@
+"""A decoder against itself: two calls, with the cache that it returned, and one longer call.
+
+Positions that do not follow the cache, or a mask that does not, make the two differ. A window wider
+than the trace does not, so this refutes a repair and never verifies one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxfix._families import DYNAMIC_QUANTIZERS
+from onnxfix._sizes.algebra import Size
+from onnxfix._verify.compare import Difference, worst
+from onnxfix._verify.evidence import Answer, Comparison
+from onnxfix._verify.exam import Exam
+from onnxfix._verify.probes import Sizes
+from onnxfix._verify.runner import SEEDED, Outputs
+from onnxfix._verify.runtime import RunError
+
+SOURCE = "itself, in steps with its own cache"
+
+
+def compare(exam: Exam) -> list[Comparison]:
+    """True answers outrank this one, since a source need not agree with itself."""
+    unsteady = any(n.op_type in (*SEEDED, *DYNAMIC_QUANTIZERS) for n in exam.analysis.nodes)
+    if unsteady or exam.job.has_truth or not exam.candidate.trusted or exam.candidate.as_it_came:
+        return []
+    found = []
+    lengths = (Size.of(exam.binding.symbols[name]) for name in exam.prober.lengths)
+    for decoder in (_Decoder(exam, *pair) for pair in itertools.permutations(lengths, 2)):
+        for sizes, first in decoder.trials() if decoder.extended and decoder.is_causal() else ():
+            with contextlib.suppress(RunError):
+                found += decoder.compare(sizes, first)
+    return found
+
+
+def _cut(array: np.ndarray, axis: int, start: int, stop: int | None) -> np.ndarray:
+    return np.ascontiguousarray(array[(slice(None),) * axis + (slice(start, stop),)])
+
+
+@dataclass(frozen=True)
+class _Decoder:
+    exam: Exam
+    past: Size
+    new: Size
+
+    def trials(self) -> Iterator[tuple[Sizes, int]]:
+        """The sizes of the one call, and how many of its tokens the first of the two takes."""
+        prober, past, new = self.exam.prober, str(self.past), str(self.new)
+        traced = prober.with_rows(prober.start, 2)
+        total = traced[past] + traced[new]
+        for sizes in (traced, prober.at(traced | {past: 0}, new, total)):
+            if sizes[new] > 1:
+                yield sizes, sizes[new] // 2 if sizes[past] else sizes[new] - 1
+
+    def is_causal(self) -> bool:
+        """Whether the original's outputs for the earlier tokens ignore the last one."""
+        exam, count = self.exam, self.new.traced
+        feed, other = self._feed({}), self._feed({}, seed=2)
+        for name, axis, size in self._input_axes():
+            if size == self.new:
+                pieces = _cut(feed[name], axis, 0, -1), _cut(other[name], axis, -1, None)
+                other[name] = np.concatenate(pieces, axis)
+        changed = {name for name, _, size in self._input_axes() if size == self.new}
+        with contextlib.suppress(RunError):
+            feeds = feed, feed | {name: other[name] for name in changed}
+            a, b = (exam.runner.run(exam.baseline.staged, one) for one in feeds)
+            return count > 1 and not any(
+                exam.runner.tolerance.difference(_cut(a[k], axis, 0, -1), _cut(b[k], axis, 0, -1))
+                for k, axis, _ in self._output_axes()
+            )
+        return False
+
+    def compare(self, sizes: Sizes, first: int) -> list[Comparison]:
+        exam, past, new = self.exam, str(self.past), str(self.new)
+        later = sizes | {past: sizes[past] + first, new: sizes[new] - first}
+        feed = self._feed(sizes)
+        early_feed, late_feed, extended = dict(feed), dict(feed), self.extended
+        for name, axis, size in self._input_axes():
+            if size == self.new:
+                early_feed[name] = _cut(early_feed[name], axis, 0, first)
+                late_feed[name] = _cut(late_feed[name], axis, first, None)
+            elif size == self.past + self.new:
+                early_feed[name] = _cut(early_feed[name], axis, 0, later[past])
+            elif name not in extended:
+                return []
+        whole, early = exam.run(feed), exam.run(early_feed)
+        late = exam.run(late_feed | {name: early[k] for name, k in extended.items()})
+        found = worst(self._differences(whole, early, late))
+        if found and found.certain:
+            why = f"a step with its own cache differs from one longer call: {found.why}"
+            advice = "a position may be folded into a constant; give another export with --also"
+            raise exam.refusal(None, later, why, advice)
+        exam.tried[past] |= {sizes[past], later[past]}
+        exam.tried[new] |= {sizes[new], later[new]}
+        at = [{name: one[name] for name in (past, new)} for one in (sizes, later)]
+        names = frozenset(exam.staged.names)
+        return [] if found else [Comparison(Answer.STEPS, SOURCE, one, names) for one in at]
+
+    def _differences(
+        self, whole: Outputs, early: Outputs, late: Outputs
+    ) -> Iterator[Difference | None]:
+        tolerance = self.exam.runner.tolerance
+        for k, axis, size in self._output_axes():
+            joined = np.concatenate([early[k], late[k]], axis) if size == self.new else late[k]
+            yield tolerance.compare_all([self.exam.staged.names[k]], [joined], [whole[k]])
+
+    def _feed(self, sizes: Sizes, seed: int = 1) -> dict[str, Any]:
+        """With no padding, since a position that is itself masked may attend to anything."""
+        sampler, feed = self.exam.sampler, dict(self.exam.feed(sizes, seed))
+        masks = (value.name or "" for value in sampler.inputs if sampler.is_mask(value))
+        return feed | {name: np.ones_like(feed[name]) for name in masks}
+
+    @functools.cached_property
+    def extended(self) -> dict[str, int]:
+        """For each input of the cache, the output that starts with it."""
+        feed, outputs = self.exam.baseline.feed, self.exam.baseline.outputs
+        longer = [(k, axis) for k, axis, size in self._output_axes() if size != self.new]
+        return {
+            name: k
+            for name, axis, size in (self._input_axes() if longer else ())
+            for k in (k for k, own in longer if size == self.past and own == axis)
+            if np.array_equal(_cut(outputs[k], axis, 0, self.past.traced), feed[name])
+        }
+
+    def _input_axes(self) -> list[tuple[str, int, Size]]:
+        shapes = self.exam.binding.inputs.items()
+        return [
+            (name, axis, dim.size)
+            for name, shape in shapes
+            for axis, dim in enumerate(shape or ())
+            if dim.size.atoms & (self.past + self.new).atoms
+        ]
+
+    def _output_axes(self) -> Iterator[tuple[int, int, Size]]:
+        """The outputs with one axis that counts the new tokens, or all of them."""
+        analysis, total = self.exam.analysis, self.past + self.new
+        for k, value in enumerate(analysis.model.graph.outputs):
+            axes = [
+                (a, s) for a, s in enumerate(analysis.sizes(value) or ()) if s.atoms & total.atoms
+            ]
+            if len(axes) == 1 and axes[0][1] in (self.new, total):
+                yield k, *axes[0]
