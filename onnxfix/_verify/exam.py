@@ -128,10 +128,10 @@ class Exam:
         return True
 
     def rounding_explains(self, run: Run, want: Sequence[Any]) -> bool:
-        """Whether a model that was not edited is as far from itself, on an input one bit away."""
+        """Whether the model is as far from itself, on an input that is a rounding error away."""
         with contextlib.suppress(RunError):
-            again = () if self.candidate.edited else self.run(self._shaken(run.feed))
-            return bool(again) and all(
+            again = self.run(self._shaken(run.feed))
+            return all(
                 not self.runner.tolerance.difference(got, true)
                 or largest_gap(got, true) < 4 * largest_gap(got, other) < math.inf
                 for got, true, other in zip(run.outputs, want, again, strict=False)

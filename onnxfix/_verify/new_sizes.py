@@ -172,12 +172,12 @@ def _check_optimised(exam: Exam, runs: list[Run]) -> None:
     runner, model, names = exam.runner, exam.candidate.model, exam.staged.names
     for run in runs:
         try:
-            why = runner.tolerance.first(
-                names, runner.run(exam.staged, run.feed, True), run.outputs
-            )
+            optimized = runner.run(exam.staged, run.feed, True)
+            why = runner.tolerance.first(names, optimized, run.outputs)
         except RunError as error:
             why = None if error.kind in OVER_BUDGET else str(error)
         else:
+            why = None if why and exam.rounding_explains(run, optimized) else why
             shares = [ties.Share(run.feed)]
             if why and (
                 tied := ties.with_same_choices(runner, model, run.feed, model, shares, True)

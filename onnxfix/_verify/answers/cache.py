@@ -17,11 +17,10 @@ import numpy as np
 
 from onnxfix._families import DYNAMIC_QUANTIZERS
 from onnxfix._sizes.algebra import Size
-from onnxfix._verify.compare import Difference, worst
 from onnxfix._verify.evidence import Answer, Comparison
-from onnxfix._verify.exam import Exam
+from onnxfix._verify.exam import Exam, Run
 from onnxfix._verify.probes import Sizes
-from onnxfix._verify.runner import SEEDED, Outputs
+from onnxfix._verify.runner import SEEDED
 from onnxfix._verify.runtime import RunError
 
 SOURCE = "itself, in steps with its own cache"
@@ -93,8 +92,11 @@ class _Decoder:
                 return []
         whole, early = exam.run(feed), exam.run(early_feed)
         late = exam.run(late_feed | {name: early[k] for name, k in extended.items()})
-        found = worst(self._differences(whole, early, late))
-        if found and found.certain:
+        stepped = list(whole)
+        for k, axis, size in self._output_axes():
+            stepped[k] = np.concatenate([early[k], late[k]], axis) if size == self.new else late[k]
+        found = exam.runner.tolerance.compare_all(exam.staged.names, stepped, whole)
+        if found and found.certain and not exam.rounding_explains(Run(sizes, feed, whole), stepped):
             why = f"a step with its own cache differs from one longer call: {found.why}"
             advice = "a position may be folded into a constant; give another export with --also"
             raise exam.refusal(None, later, why, advice)
@@ -103,14 +105,6 @@ class _Decoder:
         at = [{name: one[name] for name in (past, new)} for one in (sizes, later)]
         names = frozenset(exam.staged.names)
         return [] if found else [Comparison(Answer.STEPS, SOURCE, one, names) for one in at]
-
-    def _differences(
-        self, whole: Outputs, early: Outputs, late: Outputs
-    ) -> Iterator[Difference | None]:
-        tolerance = self.exam.runner.tolerance
-        for k, axis, size in self._output_axes():
-            joined = np.concatenate([early[k], late[k]], axis) if size == self.new else late[k]
-            yield tolerance.compare_all([self.exam.staged.names[k]], [joined], [whole[k]])
 
     def _feed(self, sizes: Sizes, seed: int = 1) -> dict[str, Any]:
         """With no padding, since a position that is itself masked may attend to anything."""

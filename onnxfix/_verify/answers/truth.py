@@ -74,7 +74,7 @@ def _hold(exam: Exam, run: Run, want: Sequence[Any], source: str) -> Comparison:
 def _record(
     exam: Exam, run: Run, want: Sequence[Any], source: str, found: Difference | None
 ) -> Comparison:
-    if found and found.certain and exam.rounding_explains(run, want):
+    if found and found.certain and not exam.candidate.edited and exam.rounding_explains(run, want):
         found = Difference("rounding errors are as large as what differs", certain=False)
     if found and found.certain:
         raise exam.refusal(
