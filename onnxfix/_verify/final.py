@@ -9,13 +9,14 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnxfix._findings import RefusalError, refused, suspects
+from onnxfix._findings import RefusalError, refused
 from onnxfix._graphs import last_node
 from onnxfix._passes.same_padding import doubtful_sizes
 from onnxfix._results import Axis, Finding, Limits
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._sizes.algebra import Size, Symbol
 from onnxfix._sizes.limits import holds, limits_of
+from onnxfix._verify import doubts
 from onnxfix._verify.answers import cache, other_batch, padding, sensitivity, truth
 from onnxfix._verify.candidate import Candidate
 from onnxfix._verify.evidence import Comparison, Demands, grade
@@ -44,7 +45,8 @@ def check(job: Job, candidate: Candidate) -> tuple[tuple[Axis, ...], list[Findin
     comparisons = _examine(exam)
     if complaint := candidate.baseline.last_complaint(job, candidate.model):
         raise exam.refusal(None, {}, complaint)
-    axes = [_graded(exam, axis, comparisons) for axis in axes]
+    taken = doubts.maybe_traced(exam, comparisons)
+    axes = [_graded(exam, axis, comparisons, taken) for axis in axes]
     for axis in (a for a in axes if candidate.needs_rows and a.batch and a.evidence != "verified"):
         raise exam.refusal(None, {}, f"the rows could not be checked: {axis.reason}")
     if job.options.require and (weak := [a for a in axes if a.evidence != "verified"]):
@@ -77,14 +79,17 @@ def _examine(exam: Exam) -> list[Comparison]:
     return found + cache.compare(exam)
 
 
-def _graded(exam: Exam, axis: Axis, comparisons: list[Comparison]) -> Axis:
+def _graded(
+    exam: Exam, axis: Axis, comparisons: list[Comparison], taken: list[Mapping[str, int]]
+) -> Axis:
     name, free, symbol = axis.name, exam.request.axes[axis.name], exam.binding.symbols[axis.name]
     low, top = exam.prober.bounds(name)
     strided = dict.fromkeys(d for d in doubtful_sizes(exam.analysis) if d[0].symbols == (symbol,))
     shown = any(export.sizes.get(name) != free.size for export in exam.job.exports)
+    fitting = {*free.maybe_traced, *(sizes[name] for sizes in taken if name in sizes)}
     demands = Demands(
         outputs=exam.data_outputs,
-        maybe_traced=None if free.traced is None else {free.traced, *free.maybe_traced},
+        maybe_traced=None if free.traced is None else {free.traced, *fitting},
         pin=free.pin,
         low=low,
         top=top,
@@ -108,7 +113,7 @@ def _graded(exam: Exam, axis: Axis, comparisons: list[Comparison]) -> Axis:
             and exam.request.axes[other].traced == free.traced
         ],
         no_answer=exam.no_answer.get(name),
-        doubt=_doubt(exam, name),
+        doubt=doubts.doubt(exam, name, taken),
         unseen=None
         if shown or name == exam.request.batch
         else sensitivity.unseen_number(exam, name),
@@ -122,28 +127,6 @@ def _graded(exam: Exam, axis: Axis, comparisons: list[Comparison]) -> Axis:
         untried=tuple(sorted(exam.untried[name])),
     )
     return grade(ran, free.size, demands, comparisons)
-
-
-def _doubt(exam: Exam, name: str) -> str | None:
-    for finding in (f for f in suspects(exam.candidate.findings) if name in f.axes):
-        return f"{finding.node} is suspect"
-    axis, size = exam.request.axes[name], Size.of(exam.binding.symbols[name])
-    outputs, analysis = exam.analysis.model.graph.outputs, exam.analysis
-    if axis.needs_work and all(
-        analysis.tensors[value].origin is Origin.CONSTANT for value in outputs
-    ):
-        return "every output is a constant"
-    if name != exam.request.batch or axis.traced != 1 or axis.declared:
-        return None
-    shapes = {value.name: shape for value in outputs if (shape := analysis.sizes(value))}
-    for output, (first, *_, last) in ((n, s) for n, s in shapes.items() if len(s) > 1):
-        # An optimiser may drop a Transpose that only exchanges axes of size 1.
-        if (first, last) == (1, size):
-            return f"the first axis of {output!r} may be the batch in place of the last"
-        alone = not any(shape[0] == first and 1 not in shape for shape in shapes.values())
-        if last == 1 and first != size and first.divide(size) is not None and alone:
-            return f"the last axis of {output!r} may be the batch in place of the first"
-    return None
 
 
 def _exports_show_mask(exam: Exam, name: str) -> bool:

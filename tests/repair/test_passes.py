@@ -168,8 +168,10 @@ REQUESTS = {
 }
 # These run on every model. test_checks.py and test_declared.py have the cases for what they find.
 ALWAYS = {"rule-failed", "saved-shapes"}
-# These need more set-up. See test_held_sizes.py, test_hidden_traces.py and test_several.py.
+# These need more set-up, and have their cases in the other files of this folder.
 ELSEWHERE = {
+    "roll-up",
+    "operand-type",
     "short-table",
     "split-by-count",
     "non-spatial-norm",

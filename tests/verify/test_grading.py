@@ -252,3 +252,24 @@ def test_a_hidden_division_by_a_length_of_one_is_not_verified():
 def test_a_length_of_two_is_too_short_for_the_padded_original(traced, level):
     model = graph([3, traced], "y = Tanh(x)")
     assert axis_of(model, shapes={"x": [3, 1]}, batch="none").evidence == level
+
+
+def batch_level(model, **options):
+    report = onnxfix.repair_with_report(model, **options)[1]
+    return next(axis.evidence for axis in report.axes if axis.batch)
+
+
+@pytest.mark.parametrize(("order", "level"), [("1,0,2", "inferred"), ("0,1,2", "verified")])
+def test_a_batch_behind_an_axis_of_size_one_may_be_misplaced(order, level):
+    model = graph([1, 1, 8], f"y = Transpose<perm=[{order}]>(x)")
+    assert batch_level(model, shapes={"x": {0: "batch"}}) == level
+
+
+def test_an_answer_at_sizes_that_the_baked_original_takes_verifies_nothing():
+    body = """s = Slice(x, zero, four, one)  t = Transpose<perm=[2,1,0]>(s)  f = Reshape(t, flat)
+        u = Transpose(f)  y = Reshape(u, rows)"""
+    stored = {"zero": [0], "one": [1], "four": [4], "flat": [2, 4], "rows": [4, 1, 2]}
+    model = graph(["batch", "seq", 2], body, "float[?,?,?] y", **stored)
+    inputs = {"x": weights(1, 8, 2)}
+    report = onnxfix.repair_with_report(model, inputs=inputs, expect=run(model, inputs))[1]
+    assert set(evidence(report).values()) == {"inferred"}

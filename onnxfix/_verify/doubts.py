@@ -1,0 +1,73 @@
+"""What agreeing with the original cannot show, since the repair and the check share a guess."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from onnxfix._findings import suspects
+from onnxfix._shapes.analysis import Origin
+from onnxfix._shapes.baked_axes import pins_of
+from onnxfix._sizes.algebra import Size
+from onnxfix._sizes.limits import holds
+from onnxfix._verify.evidence import Answer, Comparison
+from onnxfix._verify.exam import Exam, where
+
+Shape = Sequence[Size]
+RECURRENT = ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM")  # their states have the batch second
+
+
+def maybe_traced(exam: Exam, comparisons: Iterable[Comparison]) -> list[Mapping[str, int]]:
+    """The sizes of the true answers that a baked original takes. Any may be the traced ones."""
+    request, given = exam.baseline.request.as_declared(), exam.job.options.traced
+    answered = [c.sizes for c in comparisons if c.answer is Answer.TRUE]
+    if not answered or not any(a.baked and n not in given for n, a in request.axes.items()):
+        return []
+    analysis = exam.job.analyse(exam.baseline.staged.model, request)
+    conditions, binding = analysis.solver.conditions(), analysis.reading.binding
+    pinned = any(condition in conditions for condition in pins_of(analysis))
+    static = exam.request.axes.keys() - request.axes.keys()
+    return [
+        sizes
+        for sizes in answered
+        if pinned and holds(conditions, binding.at(sizes))
+        if all(sizes[name] == exam.request.sizes[name] for name in static & sizes.keys())
+    ]
+
+
+def doubt(exam: Exam, name: str, taken: Iterable[Mapping[str, int]]) -> str | None:
+    """Why only a true answer can verify the axis. `taken` is from `maybe_traced`."""
+    for finding in (f for f in suspects(exam.candidate.findings) if name in f.axes):
+        return f"{finding.node} is suspect"
+    axis, analysis = exam.request.axes[name], exam.analysis
+    outputs = analysis.model.graph.outputs
+    if axis.needs_work and all(analysis.tensors[v].origin is Origin.CONSTANT for v in outputs):
+        return "every output is a constant"
+    if name != exam.request.batch:
+        return None
+    for sizes in (s for s in taken if axis.baked and s.get(name, axis.size) != axis.size):
+        return f"the model may have been traced at {where(dict(sizes))}"
+    return _other_layout(exam, name) if axis.traced == 1 and not axis.declared else None
+
+
+def _other_layout(exam: Exam, name: str) -> str | None:
+    """An optimiser may drop a view that only moves axes of size 1, and with it the batch."""
+    analysis, batch = exam.analysis, Size.of(exam.binding.symbols[name])
+    shapes = {v.name: shape for v in analysis.model.graph.outputs if (shape := analysis.sizes(v))}
+    inputs = [[dim.size for dim in shape or ()] for shape in exam.binding.inputs.values()]
+    is_usual = any(node.op_type in RECURRENT for node in analysis.nodes) or any(
+        _stands_behind_ones(shape, batch) for shape in inputs
+    )
+    for output, shape in shapes.items():
+        first, last = shape[0], shape[-1]
+        if (first, last) == (1, batch) or (_stands_behind_ones(shape, batch) and not is_usual):
+            return f"an earlier axis of {output!r} may be the batch"
+        others = (other for other in shapes.values() if other is not shape)
+        alone = not any(other[0] == first and 1 not in other for other in others)
+        joined = batch not in shape and any(size.divide(batch) is not None for size in shape)
+        if joined and alone and any(size.traced == 1 for size in shape):
+            return f"an axis of size 1 in {output!r} may be the batch"
+    return None
+
+
+def _stands_behind_ones(shape: Shape, batch: Size) -> bool:
+    return batch in shape and any(size.traced == 1 for size in shape[: shape.index(batch)])
