@@ -211,7 +211,7 @@ def test_what_is_no_model_is_an_input_error(model):
         {"shapes": {"x": {3: "batch"}}},
         {"shapes": {0: ["batch", 3, 4]}},
         {"ranges": {"batch": 8}},
-        {"ranges": {"batch": (0, 8)}},
+        {"ranges": {"batch": (-1, 8)}},
         {"traced": {"batch": "1"}},
         {"batch": 0},
         {"require": True},

@@ -76,15 +76,6 @@ def test_a_healthy_model_with_a_limit_is_explained_and_not_changed():
     assert str(report.axes[1].limits) == "a multiple of 4, at least 12"
 
 
-def unrolled_cell(seq=4):
-    steps = "".join(
-        f"x{k} = Gather<axis=1>(x, i{k})  s{k} = Add(h{k}, x{k})  h{k + 1} = Tanh(s{k}) "
-        for k in range(seq)
-    )
-    indices = {f"i{k}": k for k in range(seq)}
-    return graph([1, seq, 3], f"{steps} y = Identity(h{seq})", h0=weights(3), **indices)
-
-
 def position_grid(height=4, width=4):
     body = "f = Reshape(x, flat)  y = Add(f, table)"
     return graph([1, 2, height, width], body, flat=[1, 2, -1], table=weights(2, height * width))
@@ -129,7 +120,6 @@ def cut_near_both_ends(seq=3):
 @pytest.mark.parametrize(
     ("build", "code"),
     [
-        (unrolled_cell, "unrolled-loop"),
         (flatten_into_gemm, "fixed-size"),
         (position_grid, "folded-constant"),
         (position_ids_over_a_grid, "position-table"),

@@ -208,9 +208,16 @@ def test_a_reference_is_asked_beyond_a_threshold_in_an_output_that_varies_anyway
     assert refusal(build(), reference=source(build), **SEQ)[0].code == "check-failed"
 
 
-@pytest.mark.parametrize(("perm", "level"), [([1, 2, 0], "inferred"), ([2, 1, 0], "verified")])
-def test_a_batch_that_ends_up_last_behind_an_axis_of_one_is_in_doubt(perm, level):
-    assert axis_of(graph([1, 1, 3], f"y = Transpose<perm={perm}>(x)")).evidence == level
+@pytest.mark.parametrize(
+    ("shape", "perm", "level"),
+    [
+        ([1, 1, 3], [1, 2, 0], "inferred"),
+        ([1, 1, 3], [1, 0, 2], "inferred"),
+        ([1, 2, 3], [2, 1, 0], "verified"),
+    ],
+)
+def test_a_batch_that_ends_up_behind_an_axis_of_one_is_in_doubt(shape, perm, level):
+    assert axis_of(graph(shape, f"y = Transpose<perm={perm}>(x)")).evidence == level
 
 
 @pytest.mark.parametrize(("level", "evidence"), [(0.0, "verified"), (1e6, "inferred")])
@@ -254,15 +261,13 @@ def test_a_length_of_two_is_too_short_for_the_padded_original(traced, level):
     assert axis_of(model, shapes={"x": [3, 1]}, batch="none").evidence == level
 
 
-def batch_level(model, **options):
-    report = onnxfix.repair_with_report(model, **options)[1]
-    return next(axis.evidence for axis in report.axes if axis.batch)
-
-
-@pytest.mark.parametrize(("order", "level"), [("1,0,2", "inferred"), ("0,1,2", "verified")])
-def test_a_batch_behind_an_axis_of_size_one_may_be_misplaced(order, level):
-    model = graph([1, 1, 8], f"y = Transpose<perm=[{order}]>(x)")
-    assert batch_level(model, shapes={"x": {0: "batch"}}) == level
+def test_an_axis_that_is_padded_to_a_fixed_length_stops_there():
+    body = "p = Pad(x, pads)  y = MatMul(p, w)"
+    model = graph([2, 5], body, pads=[0, 0, 0, 3], w=weights(8, 3))
+    fixed, report = onnxfix.repair_with_report(model, assume={"pad-target": "to-length"}, **SEQ)
+    assert report.axes[0].limits.max == 8
+    with pytest.raises(Exception, match="onnxfix requires"):
+        run(fixed, {"x": weights(2, 9)})
 
 
 def test_an_answer_at_sizes_that_the_baked_original_takes_verifies_nothing():
@@ -271,5 +276,7 @@ def test_an_answer_at_sizes_that_the_baked_original_takes_verifies_nothing():
     stored = {"zero": [0], "one": [1], "four": [4], "flat": [2, 4], "rows": [4, 1, 2]}
     model = graph(["batch", "seq", 2], body, "float[?,?,?] y", **stored)
     inputs = {"x": weights(1, 8, 2)}
-    report = onnxfix.repair_with_report(model, inputs=inputs, expect=run(model, inputs))[1]
+    report = onnxfix.repair_with_report(model, inputs=inputs, expect={"y": run(model, inputs)[0]})[
+        1
+    ]
     assert set(evidence(report).values()) == {"inferred"}

@@ -97,6 +97,7 @@ def _filled(op: Site, dim: Dim, padded: Dim) -> Dim:
             message = f"{dim.size} is padded to {found}, and what follows takes no other size"
             op.choices.ask("pad-target", op.node, message, ["to-length"])
             op.at_least(found, dim.size)
+            readings.limit(op.analysis, Condition(found, dim.size, False, op.node))
 
     op.later(Turn.TARGETS, settle, after=dim)
     return length

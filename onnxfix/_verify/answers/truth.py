@@ -123,7 +123,8 @@ class _Reference:
             found.append(_hold(exam, run, want, self.name))
             moved = {name for name, size in run.sizes.items() if size != traced[name]}
             pinned = any(exam.request.axes[name].pin == run.sizes[name] for name in moved)
-            if moved - enlivened or pinned:
+            silent = not found[-1].telling.issuperset(exam.data_outputs)
+            if moved - enlivened or pinned or (moved and silent):
                 found += self._enliven(run, found[-1].telling)
                 enlivened |= {name for name in moved if run.sizes[name] > 1}
         for ladder in (ladder for name in traced for ladder in exam.prober.extremes(name)):
