@@ -186,3 +186,15 @@ def test_a_mask_of_ends_and_then_starts_keeps_that_order():
     fixed = onnxfix.repair(build(1), shapes={"x": {0: "batch"}, "n": ["2*batch"]})
     arrays = feed(build(3)) | {"n": np.int32([6, 4, 5, 0, 1, 2])}
     assert_answers(fixed, arrays, run(build(3), arrays))
+
+
+def durations(seq=6):
+    """Each token lasts as long as the data says, as in a voice."""
+    body = """c = Cast<to=7>(x)  a = Abs(c)  ends = CumSum(a, zero)  n = ReduceMax<keepdims=0>(ends)
+        m = Add(n, one)  frames = Range(zero, m, one)  column = Reshape(ends, tall)
+        on = Less(frames, column)  f = Cast<to=1>(on)  y = Reshape(f, to)"""
+    return graph([seq], body, f"float[1,{seq},?] y", zero=0, one=1, tall=[-1, 1], to=[1, seq, -1])
+
+
+def test_a_length_is_followed_past_an_axis_that_the_data_decides():
+    assert_repaired(durations, [{"seq": 12}, {"seq": 5}])

@@ -43,11 +43,30 @@ def reshape(op: Site) -> None:
     sized = not any(size.has(Kind.DATA) for size in (volume, *resolved))
     if op.repairing and sized and volume.traced == product(resolved).traced > 0:
         dims = _follow_strides(op, shape, stored, [size.traced for size in resolved])
+    elif op.repairing and (around := _around_data(op, shape, stored, resolved)):
+        dims = around
     else:
         op.solver.require(volume, product(resolved), True, op.node)
         dims = [Dim(size) for size in resolved]
     op.operand(1, stored, [dim.size for dim in dims], resolved)
     op.output(dims)
+
+
+def _around_data(op: Site, shape: Shape, stored: list[Size], resolved: list[Size]) -> list[Dim]:
+    """Follow the strides on either side of a kept axis whose size the data decides."""
+    both = [dim.size for dim in shape], resolved
+    found = [[a for a, size in enumerate(sizes) if size.has(Kind.DATA)] for sizes in both]
+    if [len(axes) for axes in found] != [1, 1]:
+        return []
+    (old,), (new,) = found
+    sides = [(shape[:old], slice(new)), (shape[old + 1 :], slice(new + 1, None))]
+    if any(merged(dims).traced != product(resolved[part]).traced for dims, part in sides):
+        return []
+    before, after = (
+        _follow_strides(op, dims, stored[part], [size.traced for size in resolved[part]])
+        for dims, part in sides
+    )
+    return [*before, shape[old] if stored[new] == -1 else Dim(resolved[new]), *after]
 
 
 def _read_guard(op: Site) -> bool:
