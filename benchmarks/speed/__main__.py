@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks._cache import add_cache_option
-from benchmarks.speed import bert, large, latency, nodes, startup
+from benchmarks.speed import bert, large, latency, nodes, startup, steps
 from benchmarks.speed.figures import Figure, MeasurementError
 
 MEASUREMENTS = {
@@ -14,6 +14,7 @@ MEASUREMENTS = {
     "large": large,
     "nodes": nodes,
     "latency": latency,
+    "steps": steps,
     "startup": startup,
 }
 
@@ -23,7 +24,7 @@ def _print_row(*cells: str) -> None:
 
 
 def _cells(figure: Figure) -> list[str]:
-    digits = {"s": 2, "ms": 1, "MB": 0}[figure.unit]
+    digits = {"s": 2, "ms": 2, "MB": 0}[figure.unit]
     amounts = [f"{amount:.{digits}f} {figure.unit}" for amount in (figure.value, figure.reference)]
     bar = [f"{figure.bar:g}", "missed" if figure.missed else "met"] if figure.bar else ["", ""]
     return [figure.what, *amounts, f"{figure.ratio:.3f}", *bar]

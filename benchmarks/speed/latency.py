@@ -43,22 +43,22 @@ def measure(cache: Path, scratch: Path) -> Iterator[Figure]:
     for case in CASES:
         succeed([*ONNXFIX, case.static.path(cache), out, *shape_options(case.shapes)])
         require_right(out, *case.probes[1].paths(cache))
-        sessions = [_session(out), _session(_dynamic(case, cache))]
+        sessions = [open_session(out), open_session(_dynamic(case, cache))]
         for probe in case.probes[:2]:
             with np.load(probe.paths(cache)[0]) as feed:
-                ours, theirs = _median_pair(sessions, dict(feed))
+                ours, theirs = median_pair(sessions, dict(feed))
             name, batch = case.static.source.name, probe.sizes["batch"]
             what = f"{name} at batch {batch}, against the dynamic export"
             yield Figure(what, 1e3 * ours, 1e3 * theirs, "ms", 1.03)
 
 
-def _session(model: Path) -> ort.InferenceSession:
+def open_session(model: Path) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def _median_pair(sessions: Sequence[ort.InferenceSession], feed: Feed) -> tuple[float, float]:
+def median_pair(sessions: Sequence[ort.InferenceSession], feed: Feed) -> tuple[float, float]:
     """Time both sessions back to back, many times, and return the pair with the median ratio.
 
     Pairing cancels drift, swapping the order cancels the benefit of going second, and the CPU time

@@ -15,6 +15,7 @@ from onnxfix._findings import Choices
 from onnxfix._graphs import downstream
 from onnxfix._passes.base import Context, Pass
 from onnxfix._passes.steps import body, picks
+from onnxfix._passes.steps.hoisting import hoisted
 from onnxfix._passes.steps.matching import Shapes, Stack, Steps
 from onnxfix._passes.steps.numbering import Numbering
 from onnxfix._passes.steps.picks import Pick
@@ -93,8 +94,10 @@ def _scan(
             stacks.append(leaving)
         elif terms is not None and not isinstance(leaving, Stack) and body.has_state(terms):
             finals.append(leaving)  # without a state, the last step alone gives it
-    if not (terms := body.derive(steps, [*(stack.series for stack in stacks), *finals])):
+    results = [*(stack.series for stack in stacks), *finals]
+    if not (terms := body.derive(steps, results)):
         return None
+    terms = hoisted(terms, map(body.key_of, results), shapes)
     scan = ScanWriter(model, steps, terms).write(stacks, finals)
     model.graph.sort()
     drop_unused(model)

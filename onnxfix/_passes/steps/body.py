@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from onnxfix._passes.steps.matching import Series, Steps
 from onnxfix._passes.steps.picks import Pick
+from onnxfix._rewrite.expr import Expr, Ref
 
 Key = tuple[ir.Value, ...]  # the first two values of a series
 
@@ -31,6 +32,7 @@ class Read:
 
     pick: Pick
     ahead: int
+    source: Expr  # that of the pick, or something computed from it for all positions at once
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,8 @@ def _term(steps: Steps, series: Series, carried: bool) -> tuple[Term, list[Serie
         tensors = {steps.picks[value].tensor for value in series}
         ahead = {steps.step(value) - k for k, value in enumerate(series)}
         if len(tensors) == len(ahead) == 1:
-            return Read(steps.picks[first], ahead.pop()), []
+            pick = steps.picks[first]
+            return Read(pick, ahead.pop(), Ref(pick.source)), []
     nodes = [node for value in series if (node := value.producer()) and value not in steps.picks]
     alike = {(graph.form(value), steps.shapes.get(value.name)) for value in series}
     if carried or len(alike) > 1 or len(nodes) < len(series):

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnxfix._passes.steps.body import Computed, Key, Outer, Read, State, Term, key_of
 from onnxfix._passes.steps.matching import Series, Stack, Steps
 from onnxfix._rewrite.emit import Emitter
-from onnxfix._rewrite.expr import Expr, Ref, call, const, ref, scalar, sizes
+from onnxfix._rewrite.expr import Expr, call, const, ref, scalar, sizes
 
 
 class ScanWriter:
@@ -18,7 +18,7 @@ class ScanWriter:
         self.body = ir.Graph([], [], nodes=[], name=self.emitter.fresh("step"))
         self.states = {key: term for key, term in terms.items() if isinstance(term, State)}
         self.values: dict[Key, ir.Value] = {}
-        self.reads: dict[tuple[str, int, int], ir.Value] = {}  # by source, axis and steps ahead
+        self.reads: dict[tuple[Expr, int, int], ir.Value] = {}  # by source, axis and steps ahead
 
     def write(self, stacks: list[Stack], finals: list[Series]) -> ir.Node:
         emitter, graph = self.emitter, self.model.graph
@@ -66,7 +66,7 @@ class ScanWriter:
                 values[key] = term.value
             elif isinstance(term, Read):
                 pick = term.pick
-                if (read := (pick.source, pick.axis, term.ahead)) not in self.reads:
+                if (read := (term.source, pick.axis, term.ahead)) not in self.reads:
                     self.reads[read] = self._input("element")
                 element: Expr = ref(self.reads[read])
                 element = (
@@ -118,14 +118,14 @@ class ScanWriter:
         start = ref(self.states[key].start)
         return start if first == second or not second else call("Expand", start, sizes(second))
 
-    def _scanned(self, source: str, axis: int, ahead: int) -> Expr:
+    def _scanned(self, source: Expr, axis: int, ahead: int) -> Expr:
         """Read ahead, the last step wraps around. What it then computes is not used."""
         if not ahead:
-            return Ref(source)
-        count = call("Gather", call("Shape", Ref(source)), scalar(axis))
+            return source
+        count = call("Gather", call("Shape", source), scalar(axis))
         shift = const(-ahead if self.steps.backward else ahead, "int64")
         moved = call("Add", call("Range", scalar(0), count, scalar(1)), shift)
-        return call("Gather", Ref(source), call("Mod", moved, count), axis=axis)
+        return call("Gather", source, call("Mod", moved, count), axis=axis)
 
     def _join(self, stacked: list[tuple[Stack, ir.Value]]) -> None:
         for node in dict.fromkeys(stack.node for stack, _ in stacked):
