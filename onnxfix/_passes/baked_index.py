@@ -173,7 +173,10 @@ def _after_cache(
         if _is_read(analysis, indexing.node, indexing.index, past):
             continue
         count = 1 if rotary and table.ndim < 2 else new.number  # a lone id is that of the first
-        if count is not None and np.array_equal(np.unique(table), past.traced + np.arange(count)):
+        # Some tables keep their first rows for padding.
+        first = int(table.min()) if table.size else -1
+        starts = first == past.traced or 0 < first - past.traced <= NEAR < past.traced
+        if starts and count and np.array_equal(np.unique(table), first + np.arange(count)):
             _offset(analysis, rewrite, indexing, past - past.traced)
             message = "position ids start at the traced length of the cache"
             rewrite.found(CODE, indexing.node, message, past.traced, past)

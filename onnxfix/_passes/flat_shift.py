@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfix._passes.relative_shift import Shifted, leads, relate, source_of
@@ -32,6 +33,11 @@ class Skew:
     flat: bool = False  # whether this is the second Pad
 
 
+@dataclass(frozen=True)
+class ZeroEnds:
+    """A Pad puts zeros on both sides of a table by distance."""
+
+
 def recognise(op: Site) -> bool:
     node, skews = op.node, op.analysis.facts(Skew)
     if node.op_type not in ("MatMul", "Pad", "Reshape") or not op.tensor(0).shape:
@@ -41,6 +47,8 @@ def recognise(op: Site) -> bool:
         _free_table(op)
     elif node.op_type == "Reshape":
         return earlier in skews and skews[earlier].flat and _cut(op, skews[earlier])
+    elif op.tensor(0).origin is Origin.CONSTANT:
+        _keep_window(op)
     elif (first := source_of(earlier)) in skews and not skews[first].flat:
         skew = skews[first]
         return _pad(op, skew.before, skew.after, Skew(skew.before, skew.after, skew.axes, True))
@@ -60,6 +68,19 @@ def _free_table(op: Site) -> None:
         relate(op, left[-2], right[-1])
     elif left[-1].traced == 2 * left[-2].traced - 1 and _follows_a_shift(op, op.node):
         op.note(ByDistance())
+
+
+def _keep_window(op: Site) -> None:
+    """Where the export has not folded the padding of a table, the table itself cannot grow."""
+    pads = [size.traced for size in op.entries(1, "pads")]
+    before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
+    value = op.tensor(2).value if op.has(2) else np.array(op.attr("value", 0))
+    zeros = op.attr("mode", "constant") == "constant" and value is not None and not value.any()
+    if not zeros or before != after or sum(pad > 0 for pad in before) != 1:
+        return
+    if any(node.op_type == "MatMul" and leads(node, STEPS) for node in op.analysis.model.graph):
+        op.weights(0)
+        op.note(ZeroEnds())
 
 
 def _follows_a_shift(op: Site, node: ir.Node) -> bool:

@@ -5,6 +5,7 @@ Mul(q, cos(11 * rates)), with 11 tokens in the cache  ->  Mul(q, Cos(past * rate
 
 from __future__ import annotations
 
+import cmath
 import math
 from collections.abc import Iterator
 
@@ -75,6 +76,11 @@ def _may_hold_position(use: single.Use, table: np.ndarray, past: Size) -> bool:
     node, rows = use.node, _shrunk(table)
     if rotary.has_partner(rows, single.twins(use, rows)):
         return True
+    turn = cmath.exp(1j * past.traced)  # of the fastest wave, whatever it is scaled by
+    for twin in single.twins(use, rows):
+        a, b = float(rows.flat[0]), float(twin.flat[0])
+        if any(z and abs(z / abs(z) - turn) < 1e-3 for z in (complex(a, b), complex(b, a))):
+            return True
     other = node.inputs[0 if use.index else 1]
     source = None if other is None else other.producer()
     learned = node.op_type == "Add" and source is not None and source.op_type == "Gather"

@@ -10,8 +10,11 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from onnxfix._findings import Choices
+from onnxfix._passes import relative_shift
 from onnxfix._passes.base import Context, Pass
+from onnxfix._passes.flat_shift import ZeroEnds
 from onnxfix._rewrite.edits import Guard, Rewrite
+from onnxfix._rewrite.expr import ref
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._shapes.facts import TableCut
 from onnxfix._sizes.algebra import Kind, Size
@@ -31,9 +34,23 @@ def plan(context: Context) -> Rewrite:
             _question_area(analysis, context.choices, node, shape)
     for node, cut in analysis.facts(TableCut).items():
         _question_area(analysis, context.choices, node, [Dim(cut.length)])
-        if (size := analysis.solver.size(cut.length)).number is None:
+        size = analysis.solver.size(cut.length)
+        if size.number is None and (half := relative_shift.centred_on(analysis, size)):
+            _cut_from_the_middle(analysis, rewrite, node, cut, half)
+        elif size.number is None:
             rewrite.guards.append(Guard.at_most(size, cut.rows))
     return rewrite
+
+
+def _cut_from_the_middle(
+    analysis: ShapeAnalysis, rewrite: Rewrite, node: ir.Node, cut: TableCut, half: Size
+) -> None:
+    """A table by distance is read to both sides of the distance 0."""
+    centre, source = cut.first + half.traced - 1, node.inputs[0]
+    rows = relative_shift.rows_around(ref(source), cut.axis, centre, cut.rows, half)
+    rewrite.edit(node).results[0] = rows
+    if not (source and (pad := source.producer()) and pad in analysis.facts(ZeroEnds)):
+        rewrite.guards.append(Guard.at_most(half, min(centre + 1, cut.rows - centre)))
 
 
 def takes_last_rows(choices: Choices, node: ir.Node, index: int, size: Size, likely: bool) -> bool:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnxfix._rewrite.expr import Expr, arange, call, scalar
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._shapes.site import Site
 from onnxfix._sizes.algebra import Kind, Size
@@ -96,3 +97,10 @@ def centred_on(analysis: ShapeAnalysis, size: Size) -> Size | None:
     """The number of queries, if `size` counts distances to both sides of each."""
     counts = (analysis.solver.size(fact.queries.size) for fact in analysis.facts(Shifted).values())
     return next((count for count in counts if size == count * 2 - 1), None)
+
+
+def rows_around(table: Expr, axis: int, centre: int, rows: int, half: Size) -> Expr:
+    """The rows for the distances below `half`. Beyond the table's ends, its last rows go on."""
+    at = call("Add", arange(half * 2 - 1), scalar(centre + 1 - half))
+    at = call("Min", call("Max", at, scalar(0)), scalar(rows - 1))
+    return call("Gather", table, at, axis=axis)

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from onnxfix._findings import Choices
 from onnxfix._passes.base import Context, Pass
-from onnxfix._passes.scalars import grids, loose, marks
+from onnxfix._passes.scalars import grids, loose, marks, steps
 from onnxfix._passes.scalars.forms import Match, is_uniform
 from onnxfix._results import listed
 from onnxfix._rewrite.edits import Rewrite
@@ -24,8 +24,8 @@ CODE, FIXED = "size-in-scalar", "fixed"
 def plan(context: Context) -> Rewrite:
     rewrite, analysis, seen = Rewrite(), context.analysis, set()
     # The strongest evidence comes first.
-    found = (grids.find(analysis), marks.find(analysis, rewrite.edits), loose.find(analysis))
-    for match in itertools.chain(*found):
+    strong = (grids.find(analysis), marks.find(analysis, rewrite.edits), steps.find(analysis))
+    for match in itertools.chain(*strong, loose.find(analysis)):
         if (match.node, match.index) not in seen:
             seen.add((match.node, match.index))
             if (open_ := _left_open(analysis, match)) is not None:

@@ -50,10 +50,12 @@ class Lengths:
 
 @dataclass(frozen=True)
 class TableCut:
-    """A Slice takes `length` of the `rows` of a stored table."""
+    """A Slice takes `length` of the `rows` of a stored table, at export from row `first` on."""
 
     length: Size
     rows: int
+    axis: int
+    first: int
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,17 @@ def caches(analysis: ShapeAnalysis) -> list[tuple[Size, Size]]:
     return list(found)
 
 
+def cache_lengths(analysis: ShapeAnalysis) -> list[Size]:
+    """The `past` of each cache, for a shape rule, which has not seen the outputs yet."""
+    found: dict[Size, None] = {}
+    for value in analysis.model.graph.inputs:
+        for node in (n for n, index in value.uses() if n.op_type == "Concat" and index == 0):
+            shape = analysis.sizes(value)
+            if shape and node.outputs[0].is_graph_output():
+                found[shape[node.attributes["axis"].value]] = None
+    return [size for size in found if size.symbol and size != analysis.reading.batch]
+
+
 def fixed_picks(analysis: ShapeAnalysis, size: Size) -> dict[ir.Node, np.ndarray]:
     """The nodes that read or write constant positions from the start of an axis, with those."""
     found = {}

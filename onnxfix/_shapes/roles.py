@@ -15,6 +15,7 @@ from onnxfix._graphs import downstream, real_inputs
 from onnxfix._shapes.analysis import Across, How, Origin, ShapeAnalysis
 from onnxfix._shapes.facts import Lengths
 from onnxfix._sizes.algebra import Kind, Size, Symbol
+from onnxfix._sizes.dims import Dim
 
 ORDERINGS = ("Less", "Greater", "LessOrEqual", "GreaterOrEqual")
 LENGTHS = re.compile(r"(^|[_.])(len|lens|length|lengths)$", re.IGNORECASE)
@@ -36,6 +37,14 @@ def behind(node: ir.Node, index: int) -> list[tuple[ir.Node, int]]:
         elif producer is not None and producer.op_type in CARRIERS:
             pending.append((producer, 0))
     return list(visited)
+
+
+def listed_axes(analysis: ShapeAnalysis, node: ir.Node, index: int) -> Iterator[Dim]:
+    """The axes along which a NonZero found the positions that an operand holds."""
+    for owner, position in behind(node, index):
+        source = value.producer() if (value := owner.inputs[position]) else None
+        if source is not None and source.op_type == "NonZero":
+            yield from analysis.shape(source.inputs[0]) or ()
 
 
 def overlap_add_behind(node: ir.Node, index: int) -> ir.Node | None:

@@ -213,3 +213,29 @@ def test_a_name_that_looks_like_a_glob_means_that_input():
     model.graph.input[0].name = model.graph.node[0].input[0] = "a*"
     fixed = onnxfix.repair(model, axis={"a*": {1: "n"}})
     assert list(map(dims, fixed.graph.input)) == [[2, "n"], [2, 5]]
+
+
+def after_padding_rows(at):
+    return learned(at + 2)
+
+
+def sliced(at):
+    stored = {"table": weights(64, WIDTH), "first": [at[0]], "end": [at[-1] + 1]}
+    return "r = Slice(table, first, end)  p = Add(x, r)", stored
+
+
+def damped(at):
+    body, stored = rotary(at)
+    fading = np.tile(np.float32([0.3, 0.5, 0.7, 0.9]), 2) ** np.float32(at / 50)[:, None]
+    return body, stored | {name: stored[name] * fading for name in ("cos", "sin")}
+
+
+@pytest.mark.parametrize("positions", [after_padding_rows, sliced])
+@pytest.mark.parametrize(("seq", "axis"), [(1, STEP), (4, AXES)])
+def test_a_whole_table_is_read_from_the_end_of_the_cache(positions, seq, axis):
+    fixed = onnxfix.repair(decoder(positions, seq=seq), axis=axis)
+    assert_decodes(fixed, positions, [(3, seq, 0), (2, 2 * seq - 1, 40)])
+
+
+def test_a_rotation_that_fades_with_the_position_is_refused():
+    assert refusal(decoder(damped, seq=1), axis=STEP)[0].code == "folded-position"

@@ -27,7 +27,7 @@ def by_distance(window, seq):
     return rows[window + 1 : window + 2 * seq]
 
 
-def windowed_attention(batch=1, seq=9, *, window=3):
+def windowed_attention(batch=1, seq=9, *, window=3, folded=True):
     body = """d = MatMul(x, keys)  p = Pad(d, column)  f = Reshape(p, flat)  g = Pad(f, behind)
         v = Reshape(g, skewed)  s = Slice(v, starts, ends, axes)  w = Softmax(s)
         p2 = Pad(w, columns)  f2 = Reshape(p2, flat2)  g2 = Pad(f2, front)
@@ -42,7 +42,20 @@ def windowed_attention(batch=1, seq=9, *, window=3):
     stored |= {"skewed": [batch, seq + 1, 2 * seq - 1], "skewed2": [batch, seq, 2 * seq]}
     stored |= {"starts": [0, seq - 1], "ends": [seq, END], "axes": [1, 2], "front": [0, seq, 0, 0]}
     stored |= {"columns": [0] * 5 + [seq - 1], "flat2": [batch, seq * (2 * seq - 1)]}
+    if not folded:
+        del stored["keys"], stored["items"]
+        zeros = seq - window - 1
+        stored |= {"rows": weights(2 * window + 1, 4)[None], "around": [0, zeros, 0] * 2}
+        stored |= {"zero": [0], "count": [2 * seq - 1]}
+        body = f"""padded = Pad(rows, around)  items = Slice(padded, zero, count, one)
+            keys = Transpose<perm=[0,2,1]>(items)  {body}"""
     return graph([batch, seq, 4], body, **stored)
+
+
+def test_a_window_whose_padding_was_not_folded_serves_any_length():
+    fixed = onnxfix.repair(windowed_attention(folded=False), shapes={"x": {1: "seq"}})
+    for truth in (windowed_attention(1, seq) for seq in (2, 6, 20)):
+        assert_answers(fixed, feed(truth), run(truth, feed(truth)))
 
 
 @pytest.mark.parametrize("rows", [1, 2])
@@ -112,7 +125,7 @@ def routed(batch=1, seq=12, *, capacity=False):
         sum = ScatterND<reduction="add">(zeros, column, e)  y = Reshape(sum, back)"""
     body = body if capacity else body.replace("Slice(row, first, most)", "Identity(row)")
     stored = {"tokens": [-1, 4], "gate": weights(4), "w": weights(4, 4), "zero": 0.0, "one": [1]}
-    stored |= {"first": [0], "most": [40], "zeros": np.zeros((batch * seq, 4))}
+    stored |= {"first": [0], "most": [5], "zeros": np.zeros((batch * seq, 4))}
     return graph([batch, seq, 4], body, back=[batch, seq, 4], **stored)
 
 
@@ -198,3 +211,19 @@ def durations(seq=6):
 
 def test_a_length_is_followed_past_an_axis_that_the_data_decides():
     assert_repaired(durations, [{"seq": 12}, {"seq": 5}])
+
+
+def test_a_capacity_is_suspect_when_the_tokens_are_freed():
+    for capacity in (False, True):
+        model = routed(capacity=capacity)
+        report = onnxfix.repair_with_report(model, shapes={"x": {1: "seq"}})[1]
+        assert ("capacity" in codes(report, "suspect")) == capacity
+
+
+def test_an_overlap_add_is_filled_up_to_the_length_of_the_input():
+    def build(seq=43):
+        body = """f = Conv<strides=[8]>(x, w)  s = ConvTranspose<strides=[8]>(f, w)
+            y = Pad(s, rest)"""
+        return graph([1, 1, seq], body, w=weights(2, 1, 16), rest=[0] * 5 + [seq % 8])
+
+    assert_repaired(build, [{"seq": 64}, {"seq": 29}])

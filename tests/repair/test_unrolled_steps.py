@@ -175,3 +175,35 @@ def test_exports_with_other_numbers_of_steps_verify_the_scan():
     )
     assert {axis.evidence for axis in report.axes} == {"verified"}
     assert_answers(fixed, feed(build(3, 13)), run(build(3, 13), feed(build(3, 13))))
+
+
+def mean_of_steps(divisor=None):
+    def build(batch=1, seq=6):
+        body, state = layer("x", "a", seq, step=lambda n, t, h: f"{n}h = Add({h}, {n}i) ")
+        return model(f"{body} y = Div({state}, n)", batch, seq, n=divisor or float(seq))
+
+    return build
+
+
+def test_a_sum_over_the_steps_is_divided_by_their_number_and_by_no_other():
+    assert "size-in-scalar" in codes(assert_repaired(mean_of_steps(), SIZES)[1])
+    assert "size-in-scalar" not in codes(assert_repaired(mean_of_steps(7.0), SIZES)[1])
+
+
+def test_a_rate_in_the_body_that_equals_one_over_the_steps_is_a_question():
+    def build(batch=1, seq=6):
+        def step(n, t, h):
+            return f"{n}m = Mul({n}i, rate)  {n}a = Add({n}m, {h})  {n}h = Tanh({n}a) "
+
+        return model(layer("x", "y", seq, step=step)[0], batch, seq, rate=1 / seq)
+
+    finding = refusal(build)[0]
+    assert finding.code == "size-in-scalar"
+    assert_repaired(build, SIZES, assume={finding.id: finding.choices[0]})
+
+
+def test_the_last_three_steps_are_not_taken_for_all_of_them():
+    body = "".join(f"x{k} = Gather<axis=1>(x, back{k}) " for k in range(3))
+    body += "a = Add(zeros, x0)  b = Add(a, x1)  y = Add(b, x2)"
+    last = model(body, 1, 3, **{f"back{k}": k - 3 for k in range(3)})
+    assert refusal(last, shapes={"x": {1: "seq"}})[0].code == "unrolled-loop"

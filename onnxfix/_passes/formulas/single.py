@@ -15,12 +15,10 @@ from onnxfix._passes.formulas import envelopes, lines, rotary, waves
 from onnxfix._rewrite.edits import Guard
 from onnxfix._rewrite.expr import (
     Expr,
-    arange,
     call,
     const,
     ref,
     reshape,
-    scalar,
     sizes,
 )
 from onnxfix._shapes.analysis import Shape, ShapeAnalysis
@@ -147,7 +145,9 @@ def _formula(use: Use, grid: np.ndarray, axes: dict[int, Size]) -> Expr | None:
         return next((s for dim in use.indexed for s in strides(dim) if s.traced == step), None)
 
     def start(first: int) -> Size | None:
-        return next((past for past, _ in caches(use.analysis) if past.traced == first), None)
+        pasts = [past for past, _ in caches(use.analysis)]
+        kept = (0, 1, 2) if use.indexed else (0,)  # some tables keep their first rows for padding
+        return next((past + k for k in kept for past in pasts if past.traced + k == first), None)
 
     def ask(axis: int, step: float, default: str | None) -> str:
         message = f"values rise by {step:.4g} along {axes[axis]}, which may depend on its size"
@@ -238,13 +238,8 @@ def _middle_rows(use: Use, array: np.ndarray, dims: Shape, axis: int, half: Size
     for other, dim in enumerate(dims):
         array = array if other == axis or dim.static else array.take([0], other)
     use.kinds["a table by distance"] = None
-    if not array.take([0, -1], axis).any():  # a window, and zeros for all distances beyond it
-        at = call("Add", arange(dims[axis].size), scalar(half.traced - half))
-        at = call("Min", call("Max", at, scalar(0)), scalar(array.shape[axis] - 1))
-        expr = call("Gather", const(array), at, axis=axis)
-    else:
-        bounds = (half.traced - half, half.traced + half - 1, axis)
-        expr = call("Slice", const(array), *(sizes([bound]) for bound in bounds))
+    expr = relative_shift.rows_around(const(array), axis, half.traced - 1, array.shape[axis], half)
+    if array.take([0, -1], axis).any():  # else it is a window, with zeros at all further distances
         use.guards.append(Guard.at_most(half, half.traced))
     return call("Expand", expr, sizes(dim.size for dim in dims))
 

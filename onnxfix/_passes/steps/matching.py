@@ -40,7 +40,8 @@ class Steps:
         self._previous = {v: places[tensor, k - 1] for (tensor, k), v in places.items() if k}
         self._last = dict.fromkeys(v for v in picks if self._step[v] == last)
         for node in graph.nodes:
-            step = max(map(self.step, filter(None, graph.operands(node))), default=BEFORE)
+            read = () if node.op_type == "Shape" else filter(None, graph.operands(node))
+            step = max(map(self.step, read), default=BEFORE)
             self._step |= {value: step for value in node.outputs if value not in picks}
         # The last step comes first, since pairing it also pairs the states of all the others.
         for node in sorted(graph.nodes, key=lambda node: self.step(node.outputs[0]) != last):

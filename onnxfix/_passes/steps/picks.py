@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
+from onnxfix._shapes.ops.slicing import SMALL
 
 FEWEST = 3  # with two, no step is known to be like another
 
@@ -65,6 +66,8 @@ def _picks(analysis: ShapeAnalysis, node: ir.Node) -> Iterator[tuple[ir.Value, P
         index = analysis.operand(node, 1)
         known = index.origin is Origin.CONSTANT and index.value is not None
         positions = [int(index.value.item())] if known and index.value is not None else []
+    if count <= SMALL and min(positions, default=0) < 0:
+        return  # the last few are often meant as such
     for value, position in zip(node.outputs, positions, strict=False):
         yield value, Pick(source.name or "", axis, count, position % count, results[0] == kept)
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from onnxfix._rewrite.expr import (
@@ -18,7 +16,7 @@ from onnxfix._shapes.facts import Unenforced
 from onnxfix._shapes.lift import Lift, Row
 from onnxfix._shapes.ops.slicing import NEAR
 from onnxfix._shapes.registry import lifts, rule
-from onnxfix._shapes.roles import behind
+from onnxfix._shapes.roles import listed_axes
 from onnxfix._shapes.site import Site, Turn, UnderivableError
 from onnxfix._sizes.algebra import Kind, Size
 from onnxfix._sizes.dims import Dim
@@ -34,7 +32,8 @@ def _indexed(op: Site, dim: Dim, component: int | None = None) -> None:
         for after in (None, dim) if op.node.op_type.startswith("Scatter") else (dim,):
             op.later(Turn.CUTS, lambda: _settle_cover(op, dim, component), after)
     if op.repairing and op.node.op_type.startswith("Scatter") and dim.size.has(Kind.MAYBE_BAKED):
-        listed = {d.size: d for d in _listed_axes(op) if d.traced == dim.traced and not d.static}
+        axes = listed_axes(op.analysis, op.node, 1)
+        listed = {d.size: d for d in axes if d.traced == dim.traced and not d.static}
         if len(listed) == 1:
             op.equal(dim, *listed.values())
     if component is not None and (op.repairing or op.shape(1)[-1].size != 1):
@@ -54,14 +53,6 @@ def _indexed(op: Site, dim: Dim, component: int | None = None) -> None:
             op.at_least(dim.size, size + 1)
     elif indices.value is not None and indices.value.size and not op.repairing:
         op.at_least(dim.size, max(int(indices.value.max()) + 1, -int(indices.value.min())))
-
-
-def _listed_axes(op: Site) -> Iterator[Dim]:
-    """The axes along which a NonZero found the positions that input 1 holds."""
-    for node, index in behind(op.node, 1):
-        source = value.producer() if (value := node.inputs[index]) else None
-        if source is not None and source.op_type == "NonZero":
-            yield from op.analysis.shape(source.inputs[0]) or ()
 
 
 def _settle_cover(op: Site, dim: Dim, component: int | None) -> None:

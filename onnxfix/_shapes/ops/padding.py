@@ -8,6 +8,7 @@ from onnxfix._shapes import readings
 from onnxfix._shapes.analysis import Lane
 from onnxfix._shapes.lift import Lift, shifted
 from onnxfix._shapes.registry import lifts, rule
+from onnxfix._shapes.roles import overlap_add_behind
 from onnxfix._shapes.site import Site, Turn
 from onnxfix._sizes.algebra import Kind, Size, ceil_div, maximum
 from onnxfix._sizes.dims import Dim, joined
@@ -84,7 +85,10 @@ def _filled(op: Site, dim: Dim, padded: Dim) -> Dim:
     def settle() -> None:
         blocks = op.solver.resolve(length).factors
         found = op.solver.size(length.size)
-        if len(blocks) == 2 and found.has(Kind.MAYBE_BAKED) and _fills_block(op, dim, *blocks):
+        inputs = [s for s in op.solver.size(dim.size).symbols if s.traced == padded.traced]
+        if found.has(Kind.MAYBE_BAKED) and inputs and overlap_add_behind(op.node, 0) is not None:
+            op.equal(length, Dim.of(inputs[0]))  # an inverse STFT fills up to the input's length
+        elif len(blocks) == 2 and found.has(Kind.MAYBE_BAKED) and _fills_block(op, dim, *blocks):
             op.fix(blocks[1])
             op.equal(blocks[0], ceil_div(op.solver.size(dim.size), blocks[1].traced))
         elif found.has(Kind.MAYBE_BAKED):

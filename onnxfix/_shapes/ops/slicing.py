@@ -13,7 +13,9 @@ from onnxfix._rewrite.expr import (
 )
 from onnxfix._shapes.analysis import How, Origin
 from onnxfix._shapes.facts import TableCut
+from onnxfix._shapes.indices import cache_lengths
 from onnxfix._shapes.lift import Lift, shifted
+from onnxfix._shapes.ops.capacity import question_capacity
 from onnxfix._shapes.ops.trimming import end_of_overlap_add
 from onnxfix._shapes.registry import lifts, rule
 from onnxfix._shapes.roles import overlap_add_behind
@@ -44,10 +46,11 @@ def slice_(op: Site) -> None:
             axes[axis], new_starts[k], new_ends[k] = _backward(op, dim, starts[k], ends[k], -step)
             continue
         if op.repairing and _is_table(op, dim):
-            found = _from_table(op, dim, starts[k], ends[k], step)
+            found = _from_table(op, axis, starts[k], ends[k], step)
             if found is not None:
                 axes[axis], new_starts[k], new_ends[k] = found
                 continue
+        question_capacity(op, dim, ends[k])
         first = starts[k]
         if found_start := read_cut(op, axis, op.elsewhere(1, "starts")[k : k + 1]):
             first, new_starts[k] = found_start
@@ -281,13 +284,18 @@ def _choose(
 
 
 def _from_table(
-    op: Site, dim: Dim, start: Size, end: Size, step: int
+    op: Site, axis: int, start: Size, end: Size, step: int
 ) -> tuple[Dim, Size, Size] | None:
     """A cut from a constant, whose length its consumers settle: `table[:T]` or `table[-T:]`."""
-    whole = dim.traced
+    whole = (dim := op.shape(0)[axis]).traced
     if start.number is None or end.number is None:
         return None
     first, last, _ = slice(start.number, end.number).indices(whole)
+    pasts = [s for s in cache_lengths(op.analysis) if 0 <= first - s.traced <= NEAR < s.traced]
+    if pasts and step == 1 and start.number > 0 and len(op.shape(0)) > 1 and last < whole:
+        length, begin = op.maybe_baked(last - first), pasts[0] + (first - pasts[0].traced)
+        op.fix(dim)
+        return length, begin, begin + length.size
     if last - first < 2 or (first <= NEAR and whole - last <= NEAR and not dim.static):
         return None
     if first <= NEAR and end.number >= HUGE:
@@ -306,7 +314,7 @@ def _from_table(
     else:
         return Dim.of(length.traced), start, end
     op.at_least(Size.of(whole), length.size * step + (first if first <= NEAR else 0) - step + 1)
-    op.note(TableCut(length.size, whole))
+    op.note(TableCut(length.size, whole, axis, first))
     op.fix(dim)
     return length, *bounds
 
