@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from onnxfix._driver.loop import PassLoop
@@ -44,6 +44,17 @@ def derive(loop: PassLoop, request: Request) -> Request:
     for name in (name for name in spots if name not in loose):
         tied = _renamed(tied, name, str(tied.axes[name].follows))
     return tied
+
+
+def fixing(request: Request, pins: Mapping[str, int]) -> Request:
+    """The request with these axes as numbers, also within the axes that follow from them."""
+    fixed = request.fixing(pins)
+    for name, axis in fixed.axes.items():
+        if axis.follows is not None and axis.follows.number is not None:
+            fixed = fixed.fixing({name: axis.follows.number})
+        elif axis.follows is not None and name == str(request.axes[name].follows):
+            fixed = _renamed(fixed, name, str(axis.follows))
+    return fixed
 
 
 def notes(asked: Request, tied: Request) -> Iterator[Finding]:

@@ -7,6 +7,7 @@ import json
 
 import onnx_ir as ir
 
+from onnxfix._driver import followers
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.search import Delivery
 from onnxfix._findings import RefusalError, settled
@@ -26,7 +27,7 @@ def pin_axes(delivery: Delivery) -> Delivery:
     pins = {name: axis.pin for name, axis in request.axes.items() if axis.pin}
     if not pins:
         return delivery
-    loop.goal = dataclasses.replace(loop.goal, request=request.fixing(pins))
+    loop.goal = dataclasses.replace(loop.goal, request=followers.fixing(request, pins))
     loop.start_checks(loop.goal.request, "the free model, at the fixed size")
     loop.run(Stage.PIN)
     if loop.baseline and (complaint := loop.baseline.last_complaint(loop.job, loop.model)):

@@ -239,3 +239,10 @@ def test_a_whole_table_is_read_from_the_end_of_the_cache(positions, seq, axis):
 
 def test_a_rotation_that_fades_with_the_position_is_refused():
     assert refusal(decoder(damped, seq=1), axis=STEP)[0].code == "folded-position"
+
+
+@pytest.mark.parametrize(("past", "mask"), [(20, 21), ("past", "past+1")])
+def test_an_axis_that_follows_is_fixed_with_those_that_it_follows(past, mask):
+    fixed = onnxfix.repair(decoder(), axis={"x": {1: 1}, "cache.*": {1: past}})
+    assert dims(fixed.graph.input[1]) == [1, mask]
+    assert_decodes(fixed, rotary, [(1, 1, 20)])
