@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from onnxfix._findings import suspects
-from onnxfix._shapes.analysis import Origin
+from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._shapes.baked_axes import pins_of
 from onnxfix._sizes.algebra import Size
 from onnxfix._sizes.limits import holds
@@ -13,6 +13,7 @@ from onnxfix._verify.evidence import Answer, Comparison
 from onnxfix._verify.exam import Exam, where
 
 Shape = Sequence[Size]
+LARGEST_BLOCK = 1024
 RECURRENT = ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM")  # their states have the batch second
 
 
@@ -47,6 +48,18 @@ def doubt(exam: Exam, name: str, taken: Iterable[Mapping[str, int]]) -> str | No
     for sizes in (s for s in taken if axis.baked and s.get(name, axis.size) != axis.size):
         return f"the model may have been traced at {where(dict(sizes))}"
     return _other_layout(exam, name) if axis.traced == 1 and not axis.declared else None
+
+
+def fillings(analysis: ShapeAnalysis) -> Iterator[tuple[Size, int]]:
+    """Each size that a Pad lengthens by a number at its end, with a multiple that it may fill."""
+    for (node, _), operand in analysis.operands.items():
+        before = analysis.sizes(node.inputs[0]) if node.op_type == "Pad" else None
+        if not before or any(size != 0 for size in operand.stored[: len(operand.stored) // 2]):
+            continue
+        for old, new in zip(before, analysis.sizes(node.outputs[0]) or (), strict=False):
+            added = (new - old).number or 0
+            blocks = range(added + 1, min(new.traced, LARGEST_BLOCK) + 1) if added > 0 else ()
+            yield from ((old, block) for block in blocks if new.traced % block == 0)
 
 
 def _other_layout(exam: Exam, name: str) -> str | None:

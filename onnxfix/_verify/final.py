@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -84,7 +84,6 @@ def _graded(
 ) -> Axis:
     name, free, symbol = axis.name, exam.request.axes[axis.name], exam.binding.symbols[axis.name]
     low, top = exam.prober.bounds(name)
-    strided = dict.fromkeys(d for d in doubtful_sizes(exam.analysis) if d[0].symbols == (symbol,))
     shown = any(export.sizes.get(name) != free.size for export in exam.job.exports)
     fitting = {*free.maybe_traced, *(sizes[name] for sizes in taken if name in sizes)}
     demands = Demands(
@@ -95,16 +94,7 @@ def _graded(
         top=top,
         masks=_masks_by_position(exam.analysis, symbol) and not _exports_show_mask(exam, name),
         freed=free.needs_work and name != exam.request.batch,
-        remainders=[
-            (
-                functools.partial(_remainder, size, stride, symbol),
-                min(
-                    exam.prober.count_remainders(name, size, stride),
-                    stride if stride <= SMALL_STRIDE and not exam.job.exports else 2,
-                ),
-            )
-            for size, stride in strided
-        ],
+        remainders=list(_remainders(exam, name)),
         moves=exam.prober.movements(name),
         twins=[
             other
@@ -140,6 +130,19 @@ def _exports_show_mask(exam: Exam, name: str) -> bool:
         advice = "if the model has one, give an export at more than its width with --also"
         exam.notes.append(Finding("unseen-window", None, "note", message, advice=advice))
     return len(lengths) > 1
+
+
+def _remainders(exam: Exam, name: str) -> Iterator[tuple[Callable[[int], int], int]]:
+    """The remainders that padding may depend on, each with how many the answers must have."""
+    symbol, single = exam.binding.symbols[name], not exam.job.exports
+    fills = single and exam.request.axes[name].needs_work
+    needed = dict.fromkeys(doubts.fillings(exam.analysis) if fills else (), 2)
+    for size, stride in doubtful_sizes(exam.analysis):
+        needed[size, stride] = stride if stride <= SMALL_STRIDE and single else 2
+    for (size, stride), count in needed.items():
+        if size.symbols == (symbol,):
+            taken = exam.prober.count_remainders(name, size, stride)
+            yield functools.partial(_remainder, size, stride, symbol), min(taken, count)
 
 
 def _remainder(size: Size, stride: int, symbol: Symbol, at: int) -> int:

@@ -120,9 +120,10 @@ class Prober:
         ]
 
     def extremes(self, name: str) -> list[list[Sizes]]:
-        """For a true answer to judge: the least size, and far larger ones, the best first.
+        """For a true answer to judge: the least size, far larger ones and the next, best first.
 
-        A window, a clamp or a branch in the source may lie well beyond the traced size.
+        A window, a clamp or a branch in the source may lie well beyond the traced size. The next
+        size has another remainder by any number that the source may round to.
         """
         base, size = self.with_rows(self.start, 2), self.start[name]
         base = base if name in self.lengths else self.request.sizes
@@ -130,7 +131,10 @@ class Prober:
         targets = {2 * size + 1, 4 * size + 1, *((67, 263) if name in self.lengths else (9,))}
         far = (self.near(base, name, n) for n in sorted(targets, reverse=True) if n > size)
         cheap = [s for s in far if s[name] > size and sum(self._elements(s)) <= most]
-        return [[self.at(base, name, 1)], [s for s in unique(cheap) if self.is_affordable(s)]]
+        ladders = [[self.at(base, name, 1)], [s for s in unique(cheap) if self.is_affordable(s)]]
+        step = self.limits[name].multiple_of
+        beside = [self.at(base, name, size + change) for change in (step, -step)]
+        return [*ladders, [s for s in beside if s[name] != size and name in self.lengths]]
 
     def is_affordable(self, sizes: Sizes) -> bool:
         """Whether the predicted tensors fit the budget for memory, with room to compare them."""

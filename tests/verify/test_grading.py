@@ -280,3 +280,18 @@ def test_an_answer_at_sizes_that_the_baked_original_takes_verifies_nothing():
         1
     ]
     assert set(evidence(report).values()) == {"inferred"}
+
+
+def padded_to_even(seq=5):
+    return graph([1, seq], "y = Pad(x, pads)", pads=[0, 0, 0, seq % 2])
+
+
+def test_a_reference_is_asked_at_another_remainder_than_the_traced_one():
+    assert refusal(padded_to_even(), reference=source(padded_to_even), **SEQ)[0].node
+
+
+@pytest.mark.parametrize(("seq", "level"), [(9, "inferred"), (10, "verified")])
+def test_padding_that_may_fill_a_multiple_needs_an_answer_at_another_remainder(seq, level):
+    inputs = {"x": weights(1, seq)}
+    expect = {"y": np.pad(inputs["x"], [(0, 0), (0, 1)])}
+    assert axis_of(padded_to_even(), inputs=inputs, expect=expect, **SEQ).evidence == level
