@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from onnxfix._findings import suspects
+from onnxfix._graphs import label
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._shapes.baked_axes import pins_of
+from onnxfix._shapes.ops import padding
 from onnxfix._sizes.algebra import Size
 from onnxfix._sizes.limits import holds
 from onnxfix._verify.evidence import Answer, Comparison
@@ -60,6 +63,23 @@ def fillings(analysis: ShapeAnalysis) -> Iterator[tuple[Size, int]]:
             added = (new - old).number or 0
             blocks = range(added + 1, min(new.traced, LARGEST_BLOCK) + 1) if added > 0 else ()
             yield from ((old, block) for block in blocks if new.traced % block == 0)
+
+
+def beyond_lone_blocks(exam: Exam, name: str) -> Iterator[Callable[[int], bool]]:
+    """For each Pad to what may be one block of several, whether a size would need a second."""
+    symbol, (_, top) = exam.binding.symbols[name], exam.prober.bounds(name)
+    findings = exam.candidate.findings
+    kept = {f.node for f in findings if (f.code, f.after) == (padding.CODE, "fixed")}
+    for node in (n for n in exam.analysis.nodes if n.op_type == "Pad" and label(n) in kept):
+        for size in exam.analysis.sizes(node.outputs[0]) or ():
+            old = (s for s in exam.analysis.sizes(node.inputs[0]) or () if s.symbols == (symbol,))
+            for length in (s for s in old if ((size - s).number or 0) > 0):
+                test = functools.partial(_exceeds, length, size.traced)
+                yield from [test] if top is None or test(top) else []
+
+
+def _exceeds(size: Size, block: int, at: int) -> bool:
+    return int(size.evaluate(dict.fromkeys(size.symbols, at))) > block
 
 
 def _other_layout(exam: Exam, name: str) -> str | None:

@@ -95,7 +95,7 @@ def _graded(
         masks=_masks_by_position(exam.analysis, symbol) and not _exports_show_mask(exam, name),
         freed=free.needs_work and name != exam.request.batch,
         remainders=list(_remainders(exam, name)),
-        moves=exam.prober.movements(name),
+        moves=[*exam.prober.movements(name), *doubts.beyond_lone_blocks(exam, name)],
         twins=[
             other
             for other in exam.prober.lengths

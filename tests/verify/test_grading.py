@@ -295,3 +295,14 @@ def test_padding_that_may_fill_a_multiple_needs_an_answer_at_another_remainder(s
     inputs = {"x": weights(1, seq)}
     expect = {"y": np.pad(inputs["x"], [(0, 0), (0, 1)])}
     assert axis_of(padded_to_even(), inputs=inputs, expect=expect, **SEQ).evidence == level
+
+
+@pytest.mark.parametrize(("seq", "level"), [(2, "inferred"), (6, "verified")])
+def test_padding_to_what_may_be_one_block_needs_an_answer_beyond_that_block(seq, level):
+    def build(seq=3):
+        body = "p = Pad(x, pads)  y = Reshape(p, blocks)"
+        return graph([2, seq], body, pads=[0, 0, 0, 1], blocks=[2, 1, seq + 1])
+
+    inputs = feed(build(seq))
+    expect = {"y": run(build(seq), inputs)[0]}
+    assert axis_of(build(), inputs=inputs, expect=expect, **SEQ).evidence == level

@@ -15,6 +15,8 @@ from onnxfix._sizes.dims import Dim, joined
 from onnxfix._sizes.fitting import Series
 from onnxfix._sizes.solver import Condition
 
+CODE = "pad-target"
+
 
 @rule("Pad")
 def pad(op: Site) -> None:
@@ -95,11 +97,11 @@ def _filled(op: Site, dim: Dim, padded: Dim) -> Dim:
             users = op.node.successors() if op.solver.size(dim.size).has(Kind.FREE) else ()
             if any(op.analysis.is_lone_block(user, s) for user in users for s in found.symbols):
                 message = f"{dim.size} is padded to what may be one block of several"
-                op.choices.ask("pad-target", op.node, message, ["fixed"])
+                op.choices.ask(CODE, op.node, message, ["fixed"])
             op.equal(length, padded)
         elif found.number is not None and op.solver.size(dim.size).has(Kind.FREE):
             message = f"{dim.size} is padded to {found}, and what follows takes no other size"
-            op.choices.ask("pad-target", op.node, message, ["to-length"])
+            op.choices.ask(CODE, op.node, message, ["to-length"])
             op.at_least(found, dim.size)
             readings.limit(op.analysis, Condition(found, dim.size, False, op.node))
 
@@ -114,4 +116,4 @@ def _fills_block(op: Site, dim: Dim, count: Dim, block: Dim) -> bool:
         return False
     message = f"{size} is padded and then cut into blocks of {block.traced}"
     options = ["to-multiple", "fixed"]
-    return op.choices.ask("pad-target", op.node, message, options, default=options[0]) != "fixed"
+    return op.choices.ask(CODE, op.node, message, options, default=options[0]) != "fixed"
