@@ -193,8 +193,12 @@ def _check(loop: PassLoop, candidate: Candidate) -> tuple[tuple[Axis, ...], list
             loop.guards.append(found.guard)
             loop.findings.append(found.note)
             guarded = finish(loop, candidate.unbatched)
-            kept = {name: getattr(candidate, name) for name in ("ragged", "picker", "needs_rows")}
-            candidate = replace(guarded, **kept)
+            candidate = replace(
+                guarded,
+                ragged=candidate.ragged,
+                picker=candidate.picker,
+                needs_rows=candidate.needs_rows,
+            )
 
 
 def _in_doubt(suspect: Finding, found: Delivery) -> bool:

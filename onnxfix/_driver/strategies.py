@@ -14,7 +14,6 @@ from onnxfix._passes.looped_batch import ragged_outputs
 from onnxfix._shapes import roles
 from onnxfix._shapes.facts import EndsThenStarts
 from onnxfix._shapes.request import Request
-from onnxfix._sizes.algebra import Kind
 from onnxfix._verify import independence
 from onnxfix._verify.candidate import Candidate
 
@@ -76,12 +75,8 @@ def by_loop(loop: PassLoop, survey: Survey) -> Candidate:
 def _has_no_lanes(loop: PassLoop) -> bool:
     """Whether a node keeps rows apart in a way that `by_rows` cannot write."""
     analysis = loop.job.analyse(loop.model, loop.goal.request.at_traced_batch())
-    shapes = (analysis.sizes(value) for value in loop.model.graph.outputs)
-    if any(shape is None or any(size.has(Kind.DATA) for size in shape) for shape in shapes):
-        return False
-    return bool(analysis.facts(EndsThenStarts)) or any(
-        n.op_type == "NonZero" for n in analysis.nodes
-    )
+    routes = any(node.op_type == "NonZero" for node in analysis.nodes)
+    return (routes or bool(analysis.facts(EndsThenStarts))) and not ragged_outputs(analysis)
 
 
 def _reads_batch(loop: PassLoop) -> bool:

@@ -53,14 +53,8 @@ def _tables(analysis: ShapeAnalysis) -> Iterator[tuple[ir.Node, int, np.ndarray]
                 yield node, index, np.asarray(stored.numpy())
 
 
-def _shrunk(table: np.ndarray) -> np.ndarray:
-    for axis in [axis for axis in range(table.ndim) if single.is_uniform(table, axis)]:
-        table = table.take([0], axis)
-    return np.atleast_2d(table)
-
-
 def _rebuilt(use: single.Use, table: np.ndarray, past: Size, new: Size) -> Expr | None:
-    rows = _shrunk(table)
+    rows = np.atleast_2d(single.without_copies(table))
     if new.traced not in rows.shape[:-1]:
         return None
     expr = rotary.rows(rows, single.twins(use, rows), past, new, rows.shape.index(new.traced))
@@ -73,11 +67,12 @@ def _rebuilt(use: single.Use, table: np.ndarray, past: Size, new: Size) -> Expr 
 def _may_hold_position(use: single.Use, table: np.ndarray, past: Size) -> bool:
     if table.ndim < 2:
         return False
-    node, rows = use.node, _shrunk(table)
-    if rotary.has_partner(rows, single.twins(use, rows)):
+    node, rows = use.node, single.without_copies(table)
+    twins = list(single.twins(use, rows))
+    if rotary.has_partner(rows, twins):
         return True
     turn = cmath.exp(1j * past.traced)  # of the fastest wave, whatever it is scaled by
-    for twin in single.twins(use, rows):
+    for twin in twins:
         a, b = float(rows.flat[0]), float(twin.flat[0])
         if any(z and abs(z / abs(z) - turn) < 1e-3 for z in (complex(a, b), complex(b, a))):
             return True

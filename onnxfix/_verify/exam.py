@@ -88,6 +88,12 @@ class Exam:
     def feed(self, sizes: Sizes, seed: int = 0, sampler: Sampler | None = None) -> Feed:
         return self.job.feed(self.binding, sizes, seed, sampler or self.sampler)
 
+    def unmasked_feed(self, sizes: Sizes, seed: int) -> dict[str, Any]:
+        """With no padding, since a position that is itself masked may attend to anything."""
+        feed = dict(self.feed(sizes, seed))
+        masks = (value.name or "" for value in self.sampler.inputs if self.sampler.is_mask(value))
+        return feed | {name: np.ones_like(feed[name]) for name in masks}
+
     def run(self, feed: Feed) -> Outputs:
         return self.runner.run(self.staged, feed)
 

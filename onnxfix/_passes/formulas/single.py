@@ -61,6 +61,14 @@ def is_uniform(array: np.ndarray, axis: int) -> bool:
     return bool(((array == first) | ((array != array) & (first != first))).all())
 
 
+def without_copies(array: np.ndarray) -> np.ndarray:
+    """The array with a single entry along each axis that only repeats it."""
+    for axis in range(array.ndim):
+        if is_uniform(array, axis):
+            array = array.take([0], axis)
+    return array
+
+
 def shrunk(use: Use, array: np.ndarray, dims: Shape) -> tuple[np.ndarray, Shape]:
     """Shrink each uniform axis that the consumer broadcasts against a computed operand."""
     kept = list(dims)
@@ -110,10 +118,7 @@ def _grid(use: Use, array: np.ndarray, dims: Shape) -> Expr | None:
     """Rebuild the constant with one axis for each factor, and then merge those again."""
     dims = tuple(Dim(d.size) if d.factors and _counts(array, a) else d for a, d in enumerate(dims))
     leaves = [leaf for dim in dims for leaf in dim.factors or (dim,)]
-    grid = array.reshape([leaf.traced for leaf in leaves])
-    for axis in range(grid.ndim):
-        if is_uniform(grid, axis):
-            grid = grid.take([0], axis)
+    grid = without_copies(array.reshape([leaf.traced for leaf in leaves]))
     axes = {a: leaf.size for a, leaf in enumerate(leaves) if not leaf.static and grid.shape[a] > 1}
     expr = _formula(use, grid, axes) if axes else const(grid)
     in_product = [bool(dim.factors) for dim in dims for _ in dim.factors or (dim,)]
@@ -193,9 +198,7 @@ def twins(use: Use, grid: np.ndarray) -> Iterator[np.ndarray]:
     others = {id(t): t for u in use.analysis.constants if (t := use.analysis.operand(*u).stored)}
     for other in others.values() if own is not None and own.size % grid.size == 0 else ():
         if other is not own and own is not None and other.shape == own.shape:
-            array = np.asarray(other.numpy())
-            for axis in (a for a in range(array.ndim) if is_uniform(array, a)):
-                array = array.take([0], axis)
+            array = without_copies(np.asarray(other.numpy()))
             if array.size == grid.size and array.dtype == grid.dtype:
                 yield array.reshape(grid.shape)
 

@@ -11,7 +11,6 @@ import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -62,14 +61,14 @@ class _Decoder:
     def is_causal(self) -> bool:
         """Whether the original's outputs for the earlier tokens ignore the last one."""
         exam, count = self.exam, self.new.traced
-        feed, other = self._feed({}), self._feed({}, seed=2)
-        for name, axis, size in self._input_axes():
-            if size == self.new:
-                pieces = _cut(feed[name], axis, 0, -1), _cut(other[name], axis, -1, None)
-                other[name] = np.concatenate(pieces, axis)
-        changed = {name for name, _, size in self._input_axes() if size == self.new}
+        feed, other = (exam.unmasked_feed({}, seed) for seed in (1, 2))
+        changed = {
+            name: np.concatenate([_cut(feed[name], a, 0, -1), _cut(other[name], a, -1, None)], a)
+            for name, a, size in self._input_axes()
+            if size == self.new
+        }
         with contextlib.suppress(RunError):
-            feeds = feed, feed | {name: other[name] for name in changed}
+            feeds = feed, feed | changed
             a, b = (exam.runner.run(exam.baseline.staged, one) for one in feeds)
             return count > 1 and not any(
                 exam.runner.tolerance.difference(_cut(a[k], axis, 0, -1), _cut(b[k], axis, 0, -1))
@@ -80,7 +79,7 @@ class _Decoder:
     def compare(self, sizes: Sizes, first: int) -> list[Comparison]:
         exam, past, new = self.exam, str(self.past), str(self.new)
         later = sizes | {past: sizes[past] + first, new: sizes[new] - first}
-        feed = self._feed(sizes)
+        feed = exam.unmasked_feed(sizes, seed=1)
         early_feed, late_feed, extended = dict(feed), dict(feed), self.extended
         for name, axis, size in self._input_axes():
             if size == self.new:
@@ -105,12 +104,6 @@ class _Decoder:
         at = [{name: one[name] for name in (past, new)} for one in (sizes, later)]
         names = frozenset(exam.staged.names)
         return [] if found else [Comparison(Answer.STEPS, SOURCE, one, names) for one in at]
-
-    def _feed(self, sizes: Sizes, seed: int = 1) -> dict[str, Any]:
-        """With no padding, since a position that is itself masked may attend to anything."""
-        sampler, feed = self.exam.sampler, dict(self.exam.feed(sizes, seed))
-        masks = (value.name or "" for value in sampler.inputs if sampler.is_mask(value))
-        return feed | {name: np.ones_like(feed[name]) for name in masks}
 
     @functools.cached_property
     def extended(self) -> dict[str, int]:

@@ -74,9 +74,7 @@ def _values_ignore_length(exam: Exam, name: str) -> bool:
 def _compare_at(exam: Exam, name: str, sizes: Sizes) -> list[Comparison]:
     runner, tolerance, baseline = exam.runner, exam.runner.tolerance, exam.baseline
     masks = {value.name for value in exam.sampler.inputs if exam.sampler.is_mask(value)}
-    feed = dict(exam.feed(sizes, seed=1))
-    # A position that is itself masked may attend to everything, the padding included.
-    feed |= {name: np.ones_like(feed[name]) for name in feed if name in masks}
+    feed = exam.unmasked_feed(sizes, seed=1)
     got = exam.run(feed)
     padded = [runner.run(baseline.staged, _padded(exam, feed, masks, seed)) for seed in (2, 3, 4)]
     strict = Tolerance(tolerance.rtol / 100, tolerance.atol, by_column=False)
