@@ -102,9 +102,9 @@ class Choices:
         )
         return options[0] if choice is None else choice
 
-    def is_answered(self, code: str, node: ir.Node, topic: str = "") -> bool:
-        """Whether `--assume` speaks of this question."""
-        return code in self.assumed or _question_id(node, topic) in self.assumed
+    def answer(self, code: str, node: ir.Node, topic: str = "") -> str | None:
+        """What `--assume` says of this question, if anything."""
+        return self.assumed.get(_question_id(node, topic), self.assumed.get(code))
 
     def is_open(self, node: ir.Node, topic: str) -> bool:
         """Whether this question got no answer."""

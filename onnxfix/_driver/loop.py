@@ -141,7 +141,10 @@ class PassLoop:
 
         for_repair = functools.partial(self.analyse_for_repair, seen)
         evaluate = functools.partial(expressions.evaluate, self.job.runner.runtime, model)
-        context = Context(model, self.goal, choices, self.guards, analyse, for_repair, evaluate)
+        compute = functools.partial(self.job.compute, model, seen)
+        context = Context(
+            model, self.goal, choices, self.guards, analyse, for_repair, evaluate, compute
+        )
         rewrites = [(one, one.plan(context)) for one in passes]
         findings = [finding for _, rewrite in rewrites for finding in rewrite.findings]
         return Plan(rewrites, [*findings, *choices.findings.values()])

@@ -18,8 +18,9 @@ from onnxfix._files import Document
 from onnxfix._findings import RefusalError, suspects, unwritten
 from onnxfix._graphs import dims_of, label
 from onnxfix._options import Options, unknown
-from onnxfix._passes import caller_rules, dropped_default, hidden_trace
+from onnxfix._passes import caller_rules, dropped_default, hidden_trace, same_padding
 from onnxfix._passes.base import Goal
+from onnxfix._passes.formulas import position_grid
 from onnxfix._report import Report
 from onnxfix._results import Finding, Outcome
 from onnxfix._rewrite.tidy import name_everything
@@ -32,6 +33,10 @@ from onnxfix._verify.runtime import Runtime
 
 Progress = Callable[[str], None]
 SURELY_LOADED = 10  # every supported runtime takes this IR version
+ABOUT_THE_SOURCE = {
+    position_grid.CODE: tuple(position_grid.INTERPOLATIONS),
+    same_padding.CODE: same_padding.CHOICES,
+}
 
 
 def quiet(step: str) -> None:
@@ -104,7 +109,7 @@ def _repair(
         delivered = handover.pin_axes(delivered)
     except RefusalError as refusal:
         wanted = options.suggest and not (check_only or start.job.exports)
-        suggestion = search.suggest(request) if wanted else ()
+        suggestion = search.suggest(request, refusal.findings) if wanted else ()
         earlier = [*start.findings, *further_export.advise(refusal.findings, request, start.job)]
         return None, refused_report(refusal, earlier, suggestion)
     delivered.loop.findings += [delivery] if isinstance(delivery, Finding) else []
@@ -128,11 +133,15 @@ def refused_report(
 
 
 def _unasked(options: Options, findings: Sequence[Finding], model: ir.Model) -> Iterator[Finding]:
-    """An answer to no question is a mistake, unless it is `fixed` or other exports may have it."""
+    """An answer to no question is a mistake, unless it is `fixed` or other exports may have it.
+
+    What the source does to a position grid or a stride may be said before the file is known.
+    """
     known = [name for f in findings if f.id for name in (f.id, f.code)]
     nodes = set(map(label, model.graph.all_nodes()))
     for name in (name for name in options.assume if name not in known):
         harmless = options.also or options.assume[name] == "fixed"
-        if not harmless or nodes.isdisjoint((name, name.rpartition(":")[0])):
+        at_node = harmless and not nodes.isdisjoint((name, name.rpartition(":")[0]))
+        if not at_node and options.assume[name] not in ABOUT_THE_SOURCE.get(name, ()):
             raise InputError(f"--assume: {unknown('open question', name, dict.fromkeys(known))}")
-        yield Finding("unused-assumption", None, "note", f"nothing had to be assumed at {name}")
+        yield Finding("unused-assumption", None, "note", f"nothing had to be assumed for {name}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -18,7 +18,7 @@ from onnxfix._errors import InputError
 from onnxfix._findings import RefusalError, suspects
 from onnxfix._graphs import last_node
 from onnxfix._options import Options
-from onnxfix._passes import fixed_size
+from onnxfix._passes import fixed_size, same_padding
 from onnxfix._results import Axis, Finding
 from onnxfix._shapes import readings, roles
 from onnxfix._shapes.request import Request
@@ -158,9 +158,13 @@ class Search:
             return Delivery(loop, axes)
         raise refusals[0]
 
-    def suggest(self, request: Request) -> tuple[str, ...]:
+    def suggest(self, request: Request, findings: Sequence[Finding] = ()) -> tuple[str, ...]:
         """Flags with which part of a refused request succeeds. Each is tried before it is named."""
         options, request = self.start.goal.options, followers.derive(self.start, request)
+        if any((f.code, f.after) == (same_padding.CODE, "limit") for f in findings):
+            as_same = replace(options, assume={**options.assume, same_padding.CODE: "same"})
+            if self._succeeds(request, as_same):
+                return (*_flags(request), "--assume", f"{same_padding.CODE}=same")
         may_loop = request.batch is not None and not options.loop_batch
         if may_loop and self._succeeds(request, replace(options, loop_batch=True)):
             return (*_flags(request), "--loop-batch")

@@ -49,6 +49,8 @@ class Context:
     analyse_for_repair: Callable[[], ShapeAnalysis]  # as the size passes will see the model
     # The value of an expression at some sizes, or None if the runtime rejects it there.
     evaluate: Callable[[Expr, At], np.ndarray | None]
+    # These values of the model at the traced sizes, as far as the runtime gives them.
+    compute: Callable[[Sequence[str]], dict[str, np.ndarray]]
 
     @property
     def analysis(self) -> ShapeAnalysis:

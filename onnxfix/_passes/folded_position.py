@@ -32,7 +32,7 @@ def plan(context: Context) -> Rewrite:
             if analysis.others.have(node, index) and analysis.others.tell(past):
                 continue
             use = single.Use(analysis, choices, node, index, [])
-            chosen = choices.is_answered(CODE, node)
+            chosen = choices.answer(CODE, node)
             if not chosen and (expr := _rebuilt(use, table, past, new)) is not None:
                 rewrite.edit(node).operands[index] = expr
                 message = "sines and cosines of the position, folded at the traced length"

@@ -1,6 +1,7 @@
 """Pads that may have been SAME padding, which is another at sizes with another remainder.
 
 Conv(x, pads=[0,1], strides=2)  ->  Conv(x, auto_pad=SAME_UPPER), or a limit on the size
+Conv(Pad(x, [0,1]), strides=2)  ->  the Pad gets SAME's formula, or the same limit
 """
 
 from __future__ import annotations
@@ -11,25 +12,29 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxfix._findings import Choices
 from onnxfix._passes.base import Context, Pass
 from onnxfix._results import listed
 from onnxfix._rewrite.edits import Guard, Rewrite
 from onnxfix._rewrite.pattern import Builder, PatternRule
-from onnxfix._shapes.analysis import ShapeAnalysis
+from onnxfix._shapes.analysis import ShapeAnalysis, SizeOperand
 from onnxfix._shapes.ops.windows import CONVOLUTIONS, POOLS, Sliding, Window, is_same, windows_of
+from onnxfix._shapes.roles import behind
 from onnxfix._shapes.site import Site
-from onnxfix._sizes.algebra import Kind, Size
+from onnxfix._sizes.algebra import Kind, Size, ceil_div, maximum
 from onnxfix._sizes.dims import Dim
 
 CODE = "same-padding"
+CHOICES = ("limit", "explicit", "same")
 
 
 @dataclass(frozen=True)
-class MaybeSame:
-    """The strided windows of a node, and whether their pads are taken as SAME or as a limit."""
+class FitsSame:
+    """The pads of a node, with those of a Pad in front, are what SAME gives at the traced size."""
 
-    windows: list[Window]
-    same: bool
+    strided: list[Window]
+    choice: str | None  # None if nothing about this node raised the question
+    has_pad: bool = False
 
 
 class PadAsSame(PatternRule[None]):
@@ -46,41 +51,78 @@ def recognise(op: Site) -> bool:
     return False
 
 
-def _question(op: Site, windows: list[Window]) -> None:
+def _question(op: Site, own: list[Window]) -> None:
     source = op.node.inputs[0].producer() if op.node.inputs[0] is not None else None
     padding = op.analysis.operands.get((source, 1)) if source and source.op_type == "Pad" else None
-    if source is not None and padding is not None and len(padding.stored) == 2 * len(windows) + 4:
-        pads = [size.traced for size in padding.stored]
-        dims = op.analysis.used_shape(source, 0) or ()
-        windows = [
-            replace(w, dim=dim, before=w.before + before, after=w.after + after)
-            for w, dim, before, after in zip(
-                windows, dims[2:], pads[2:], pads[len(windows) + 4 :], strict=False
-            )
-        ]
-    if (same := _read(op, windows, source if padding is not None else None)) is not None:
+    if padding is not None and len(padding.stored) != 2 * len(own) + 4:
+        padding = None
+    windows = own if padding is None else _before_padding(op, own, padding)
+    if (same := _read(op, windows, padding.node if padding else None)) is not None:
         if same:
-            op.note(MaybeSame(windows, same=True))
+            op.note(FitsSame(windows, "same"))
             op.assumed_attributes["auto_pad"] = "SAME_UPPER"
         return
-    # tf2onnx writes `pads` for SAME, and leaves the attribute out for VALID.
-    converted = op.analysis.model.producer_name in ("tf2onnx", "keras2onnx") and op.attr("pads")
     strided = [w for w in windows if w.stride > 1 and w.span != 1 and not w.dim.static]
-    if not strided or not (converted or any(w.before != w.after for w in strided)):
-        return
-    if any((w.before, w.after) != w.same_padding for w in windows):
+    if not strided or any((w.before, w.after) != w.same_padding for w in windows):
         return
     if not all(symbol.recorded for w in strided for symbol in w.dim.size.symbols):
         return
-    options = ["limit", "explicit", *(["same"] if padding is None else [])]
-    # Images are often padded explicitly in just this way. Sequences are not.
-    default = "same" if converted and padding is None and len(strided) == 1 else "limit"
-    message = "the pads may have been SAME padding, which differs at sizes with another remainder"
-    choice = op.choices.ask(CODE, op.node, message, options, default=default)
-    if choice != "explicit":
-        op.note(MaybeSame(strided, same=choice == "same"))
-    if choice == "same":
+    if padding is not None and any(size.number is None for size in padding.stored):
+        return  # the graph works them out
+    # tf2onnx writes `pads` for SAME, and leaves the attribute out for VALID.
+    converted = op.analysis.model.producer_name in ("tf2onnx", "keras2onnx") and op.attr("pads")
+    rounds_up = padding is not None and _rounds_up(op, padding.node, strided)
+    uneven, pads = any(w.before != w.after for w in strided), any(w.after for w in strided)
+    choice = None
+    if converted or rounds_up or uneven or (pads and op.choices.answer(CODE, op.node)):
+        # Images are often padded explicitly in just this way. Sequences are not.
+        likely = rounds_up or (converted and padding is None and len(strided) == 1)
+        shared = padding is not None and len(padding.node.outputs[0].uses()) > 1
+        choice = _ask(op.choices, op.node, "same" if likely and not shared else "limit", shared)
+    if choice or pads:
+        op.note(FitsSame(strided, choice, padding is not None))
+    if choice == "same" and padding is None:
         op.assumed_attributes["auto_pad"] = "SAME_UPPER"
+    elif choice == "same" and padding is not None:
+        _pad_as_same(op, own, windows, padding)
+
+
+def _ask(choices: Choices, node: ir.Node, default: str, shared: bool = False) -> str:
+    """A Pad that is `shared` with other nodes cannot change for one."""
+    message = "the pads may have been SAME padding, which differs at sizes with another remainder"
+    return choices.ask(CODE, node, message, CHOICES[:-1] if shared else CHOICES, default=default)
+
+
+def _before_padding(op: Site, own: list[Window], padding: SizeOperand) -> list[Window]:
+    """The windows as if the node itself did what the Pad in front of it does."""
+    pads = [size.traced for size in padding.stored]
+    befores, afters = pads[: len(pads) // 2], pads[len(pads) // 2 :]
+    dims = op.analysis.used_shape(padding.node, 0) or ()
+    return [
+        replace(w, dim=dim, before=w.before + before, after=w.after + after)
+        for w, dim, before, after in zip(own, dims[2:], befores[2:], afters[2:], strict=True)
+    ]
+
+
+def _rounds_up(op: Site, pad: ir.Node, strided: list[Window]) -> bool:
+    """Whether the pads come from `Ceil(size / stride)`, with the quotient folded to a number."""
+    quotients = {window.dim.traced / window.stride for window in strided}
+    values = (op.analysis.operand(*use).value for use in behind(pad, 1) if use[0].op_type == "Ceil")
+    return any(value is not None and {*value.ravel().tolist()} <= quotients for value in values)
+
+
+def _pad_as_same(op: Site, own: list[Window], windows: list[Window], padding: SizeOperand) -> None:
+    """Give the Pad in front of the node SAME's amounts, and its output the shape that follows."""
+    result = op.analysis.tensors[padding.node.outputs[0]]
+    dims = list(result.shape or ())
+    for axis, (kept, window) in enumerate(zip(own, windows, strict=True), 2):
+        size, stride = window.dim.size, window.stride
+        total = (ceil_div(size, stride) - 1) * stride + window.span - size
+        total = total if window.span.traced >= stride else maximum(total, 0)
+        padding.required[axis] = total // 2 - kept.before
+        padding.required[axis + len(dims)] = total - total // 2 - kept.after
+        dims[axis] = Dim(size + total - kept.before - kept.after)
+    result.shape = tuple(dims)
 
 
 def _read(op: Site, windows: list[Window], pad: ir.Node | None) -> bool | None:
@@ -112,13 +154,16 @@ def _read(op: Site, windows: list[Window], pad: ir.Node | None) -> bool | None:
 
 def plan(context: Context) -> Rewrite:
     rewrite, analysis = Rewrite(), context.analysis
-    for node, fact in analysis.facts(MaybeSame).items():
-        if fact.same:
+    facts = analysis.facts(FitsSame)
+    # Where some pads may be SAME, so may those that came out even.
+    in_doubt = any(fact.choice in ("same", "limit") for fact in facts.values())
+    for node, fact in facts.items():
+        choice = fact.choice or (in_doubt and _ask(context.choices, node, "limit"))
+        if choice == "same" and not fact.has_pad:
             rewrite.use(PadAsSame, node, None)
             pads = listed(node.attributes.get_ints("pads", ()))
             rewrite.found(CODE, node, "SAME padding became numbers", pads, "SAME_UPPER")
-            continue
-        for window in fact.windows:
+        for window in fact.strided if choice == "limit" else ():
             size, stride = analysis.solver.size(window.dim.size), window.stride
             if size.has(Kind.FREE):
                 rule = f"({size}) % {stride} == {size.traced % stride}"

@@ -41,6 +41,10 @@ class Guard:
     def at_most(cls, size: Size, limit: int) -> Guard:
         return cls(Size.of(limit), size, False, f"{size} <= {limit}")
 
+    @classmethod
+    def at_least(cls, size: Size, limit: int) -> Guard:
+        return cls(size, Size.of(limit), False, f"{size} >= {limit}")
+
 
 # A graph output: the node and attribute that hold the graph ("" for the main one), and a position.
 Port = tuple[str, str, int]

@@ -40,6 +40,7 @@ class Tensor:
     stored: ir.TensorProtocol | None = None  # set for a constant that the file holds as such
     value: np.ndarray | None = None  # at the traced sizes, where it is small and known
     sizes: np.ndarray | None = None  # the elements as Size objects, where they vary
+    ratios: tuple[np.ndarray, np.ndarray] | None = None  # Sizes, if it is their quotient as floats
     peak: Size | None = None  # the largest element of a range
     counts: Dim | None = None  # set for a loop counter: the number of trips
     element: Shape | None = None  # of a sequence

@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from onnxfix._shapes.analysis import Origin, Tensor
 from onnxfix._shapes.site import MAX_ENTRIES, Site, UnderivableError
-from onnxfix._sizes.algebra import Kind, Size, maximum, minimum
+from onnxfix._sizes.algebra import Kind, Size, ceil_div, maximum, minimum
 from onnxfix._sizes.dims import Dim
 
 MAX_INTEGERS = 1 << 20  # index tables are checked by value
@@ -61,6 +61,24 @@ def _same(size: Size) -> Size:
     return size
 
 
+def _clip_operators(op: Site) -> tuple[Callable[..., Any], Callable[..., Size]]:
+    """Clip on arrays and on sizes. Either of its bounds may be absent."""
+    if op.attr("min") is not None or op.attr("max") is not None:
+        raise UnderivableError
+
+    def clip(low: Callable[..., Any], high: Callable[..., Any]) -> Callable[..., Any]:
+        steps = [step for index, step in ((1, low), (2, high)) if op.has(index)]
+
+        def apply(value: Any, *bounds: Any) -> Any:
+            for step, bound in zip(steps, bounds, strict=True):
+                value = step(value, bound)
+            return value
+
+        return apply
+
+    return clip(np.maximum, np.minimum), clip(maximum, minimum)
+
+
 # operator: (on arrays, on sizes)
 _ELEMENTWISE: dict[str, tuple[Callable[..., Any], Callable[..., Size | None] | None]] = {
     "Add": (np.add, operator.add),
@@ -74,6 +92,9 @@ _ELEMENTWISE: dict[str, tuple[Callable[..., Any], Callable[..., Size | None] | N
     "Max": (lambda *a: functools.reduce(np.maximum, a), lambda *a: functools.reduce(maximum, a)),
     "Floor": (np.floor, _same),
     "Ceil": (np.ceil, _same),
+    "Round": (np.round, _same),
+    "Relu": (lambda a: np.maximum(a, 0), lambda a: maximum(a, 0)),
+    "Sign": (np.sign, None),
     "Sqrt": (np.sqrt, None),
     "Reciprocal": (np.reciprocal, None),
     "Pow": (lambda a, b: np.float_power(a, b).astype(a.dtype), None),
@@ -108,7 +129,8 @@ def fold(op: Site) -> None:
     if math.prod(shape) <= MAX_INTEGERS:
         try:
             with np.errstate(all="ignore"):
-                (_compute if op.node.op_type in (*_ELEMENTWISE, "Cast") else _move)(op, shape)
+                computes = op.node.op_type in (*_ELEMENTWISE, "Cast", "Clip")
+                (_compute if computes else _move)(op, shape)
         except (UnderivableError, IndexError, ValueError, TypeError, OverflowError):
             # NumPy raises these on constants that the runtime rejects too.
             result.value = result.sizes = None
@@ -142,7 +164,7 @@ def _compute(op: Site, shape: tuple[int, ...]) -> None:
         dtype = ir.DataType(op.attr("to")).numpy()
         on_arrays, on_sizes = (lambda a: a.astype(dtype)), None if dtype.kind == "b" else _same
     else:
-        on_arrays, on_sizes = _ELEMENTWISE[kind]
+        on_arrays, on_sizes = _clip_operators(op) if kind == "Clip" else _ELEMENTWISE[kind]
     if all(t.value is not None for t in tensors):
         value = np.asarray(on_arrays(*(t.value for t in tensors)))
         result.value = value if value.dtype.kind in "biuf" else None
@@ -154,6 +176,14 @@ def _compute(op: Site, shape: tuple[int, ...]) -> None:
         on_sizes = Size.divide
     known, result.value = result.value, None
     operands = np.broadcast_arrays(*(_as_sizes(op, index) for index in op.present()))
+    plain = (t.value for t in tensors if t.sizes is None and t.value is not None)
+    if on_sizes is Size.divide and not any(np.any(value % 1) for value in plain):
+        result.ratios = operands[0], operands[1]
+    elif (ratios := tensors[0].ratios) is not None and kind in ("Floor", "Ceil", "Cast"):
+        if kind == "Cast" and dtype.kind == "f":
+            result.ratios = ratios
+        elif on_sizes is not None:
+            operands, on_sizes = ratios, ceil_div if kind == "Ceil" else operator.floordiv
     sizes = np.empty(shape, object)
     for at in np.ndindex(shape):
         elements: list[Any] = [operand[at] for operand in operands]

@@ -132,7 +132,9 @@ class Solver:
                 return
         if len(unknowns) == 1 and (line := gap.linear_in(unknowns[0])) and line[0].traced:
             slope, rest = line if line[0].traced > 0 else (-line[0], -line[1])
-            self._bind(unknowns[0], Dim(-rest // slope))
+            # In `(n//4) * x == n`, x is the 4, and n must be a multiple of it.
+            is_divisor = slope.number is None and -rest // unknowns[0].traced == slope
+            self._bind(unknowns[0], Dim.of(unknowns[0].traced if is_divisor else -rest // slope))
             self.require(a.size, b.size, True, node)
         elif any(x.static and _only_unknowns(y) for x, y in ((a, b), (b, a))):
             for symbol in unknowns:

@@ -125,6 +125,17 @@ class Job:
                 into[name] = (len(result),)  # ZipMap: one map for each row
         return True
 
+    def compute(
+        self, model: ir.Model, request: Request, names: Sequence[str]
+    ) -> dict[str, np.ndarray]:
+        """These values of the main graph at the traced sizes, or none if the run fails."""
+        feed = self.feed(request.bind(), {})
+        try:
+            results = self.runner.run(self.runner.exposing(model, names), feed)
+        except RunError:
+            return {}
+        return {n: r for n, r in zip(names, results, strict=True) if isinstance(r, np.ndarray)}
+
     def first_run(self, staged: StagedModel, binding: Binding) -> tuple[dict[str, Any], Outputs]:
         """Run at the traced sizes, and from then on use the kind of inputs that worked."""
         start, errors, with_nan = self.sampler, [], None

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from onnxfix._findings import Choices
-from onnxfix._passes.formulas import reals, single
+from onnxfix._passes.formulas import position_grid, reals, single
 from onnxfix._passes.formulas.single import NoFormulaError, Use, is_uniform
 from onnxfix._rewrite.edits import Guard
-from onnxfix._rewrite.expr import Expr, arange, call, cast, const, reshape, scalar, sizes
+from onnxfix._rewrite.expr import Expr, arange, call, const, reshape, scalar
 from onnxfix._shapes.analysis import Shape
 from onnxfix._sizes.algebra import Size
 from onnxfix._sizes.dims import Dim, merged
@@ -26,10 +26,7 @@ from onnxfix._sizes.fitting import At
 Evaluate = Callable[[Expr, At], np.ndarray | None]
 MOST_READINGS = 27
 INTERPOLATIONS: tuple[dict[str, Any], ...] = (
-    {"mode": "cubic"},
-    {"mode": "linear"},
-    {"mode": "cubic", "antialias": 1, "cubic_coeff_a": -0.5, "exclude_outside": 1},
-    {"mode": "linear", "antialias": 1, "exclude_outside": 1},
+    *position_grid.INTERPOLATIONS.values(),
     {"mode": "cubic", "coordinate_transformation_mode": "align_corners"},
     {"mode": "linear", "coordinate_transformation_mode": "align_corners"},
 )
@@ -187,25 +184,17 @@ def _stretches(grid: np.ndarray, axis: int, size: Size) -> Iterator[tuple[Expr, 
         least, from_end = head + count - end, call("Add", at, scalar(count - size))
         ends = call("GreaterOrEqual", from_end, scalar(end))
         index = call("Where", ends, from_end, call("Min", at, scalar(head)))
-        yield index, [Guard(size, Size.of(least), False, f"{size} >= {least}")] * (least > 1)
+        yield index, [Guard.at_least(size, least)] * (least > 1)
 
 
 def _interpolated(use: Use, samples: Samples, dims: Shape) -> Candidates:
     """One export holds the learned grid, and the others hold it resized."""
     leaves = _leaves(dims)
-    axes = [axis for axis, leaf in enumerate(leaves) if not leaf.static]
-    dtype = samples[0].array.dtype
-    if dtype.kind != "f" or len(samples) == 1 or not 0 < len(axes) <= 2:
+    axes = {axis: leaf.size for axis, leaf in enumerate(leaves) if not leaf.static}
+    if samples[0].array.dtype.kind != "f" or len(samples) == 1 or not 0 < len(axes) <= 2:
         return
-    order = [axis for axis in range(len(leaves)) if axis not in axes] + axes
-    planes = [1, -1, *[1] * (2 - len(axes))]
     for sample, attributes in itertools.product(samples, INTERPOLATIONS):
         grid = sample.array.reshape([leaf.size.evaluate(sample.at) for leaf in leaves])
-        maps = grid.transpose(order).reshape([*planes, *(grid.shape[a] for a in axes)])
-        target = sizes([*maps.shape[: len(planes)], *(leaves[axis].size for axis in axes)])
-        unused = const([], np.float32)
-        expr: Expr = call("Resize", const(maps, np.float32), unused, unused, target, **attributes)
-        expr = reshape(cast(expr, np.float32, dtype), (leaves[axis].size for axis in order))
-        expr = call("Transpose", expr, perm=np.argsort(order).tolist())
+        expr = position_grid.resized(grid, axes, attributes)
         kind = f"a learned grid under {attributes['mode']} interpolation"
         yield reshape(expr, (dim.size for dim in dims)), _fresh(use, kind)

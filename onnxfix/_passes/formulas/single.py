@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxfix._findings import Choices
 from onnxfix._passes import position_table, relative_shift
-from onnxfix._passes.formulas import envelopes, lines, rotary, waves
+from onnxfix._passes.formulas import envelopes, lines, position_grid, rotary, waves, window_masks
 from onnxfix._rewrite.edits import Guard
 from onnxfix._rewrite.expr import (
     Expr,
@@ -23,6 +23,7 @@ from onnxfix._rewrite.expr import (
 )
 from onnxfix._shapes.analysis import Shape, ShapeAnalysis
 from onnxfix._shapes.indices import caches, strides
+from onnxfix._shapes.ops.rolling import shifts
 from onnxfix._shapes.roles import overlap_add_behind
 from onnxfix._sizes.algebra import Kind, Size
 from onnxfix._sizes.dims import Dim
@@ -175,7 +176,22 @@ def _formula(use: Use, grid: np.ndarray, axes: dict[int, Size]) -> Expr | None:
         use.kinds["a sinusoidal table"] = None
     elif len(axes) == 1 and (expr := _rotary(use, grid, *axes.items())) is not None:
         use.kinds["rows of a sinusoidal table"] = None
+    elif (masks := window_masks.mask(grid, axes, shifts(use.analysis))) is not None:
+        expr, use.kinds["the mask of shifted windows"] = masks[0], None
+        use.guards += masks[1]
+    elif _is_position_grid(use, grid, axes):
+        how = position_grid.ask(use.choices, use.node, axes)
+        expr = position_grid.resized(grid, axes, position_grid.INTERPOLATIONS[how])
+        use.kinds["a learned grid"] = None
     return expr
+
+
+def _is_position_grid(use: Use, grid: np.ndarray, axes: dict[int, Size]) -> bool:
+    """With one free axis it may as well be a table by position, so there the user must say so."""
+    added = use.node.op_type in ("Add", "Sum", "Concat", "Gather") and grid.dtype.kind == "f"
+    added &= sum(count > 1 for count in grid.shape) <= len(axes) + 1  # the channels
+    meant = len(axes) == 2 or bool(use.choices.answer(position_grid.CODE, use.node))
+    return added and meant and not use.checked and position_grid.spans_a_map(use.analysis, axes)
 
 
 def _rotary(use: Use, grid: np.ndarray, along: tuple[int, Size]) -> Expr | None:

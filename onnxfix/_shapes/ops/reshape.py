@@ -13,11 +13,11 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnxfix._results import listed
 from onnxfix._rewrite.edits import Guard
-from onnxfix._shapes.analysis import How, Shape
+from onnxfix._shapes.analysis import Shape
+from onnxfix._shapes.ops import pieces
 from onnxfix._shapes.registry import rule
-from onnxfix._shapes.site import Site, Turn, UnderivableError
+from onnxfix._shapes.site import Site, UnderivableError
 from onnxfix._sizes.algebra import Kind, Size, product
 from onnxfix._sizes.dims import Dim, merged
 
@@ -97,18 +97,24 @@ def _follow_strides(op: Site, shape: Shape, stored: list[Size], target: list[int
     axes: list[list[Dim]] = [[] for _ in target]
     edges = list(itertools.accumulate(target, lambda a, b: a * b, initial=1))
     start, group = 1, []
-    for leaf in (leaf for leaf in leaves if leaf.traced > 1):
+    strided = [leaf for leaf in leaves if leaf.traced > 1]
+    for leaf, following in itertools.zip_longest(strided, strided[1:]):
         group.append(leaf)
         end = start * math.prod(member.traced for member in group)
         if any(edge % end and end % edge for edge in edges):
             continue  # no axis ends here or can be cut here, as in [6, 4] -> [4, 6]
+        if following and pieces.are_areas(op, shape, [*group, following], start, edges):
+            continue
         spans = [(axis, max(start, a), min(end, b)) for axis, (a, b) in _ranges(edges)]
         cuts = {axis: b // a for axis, a, b in spans if a < b}
-        for axis, piece in zip(cuts, _cut(op, merged(group), cuts, stored), strict=True):
+        is_area = len(group) > 1 and pieces.are_areas(op, shape, group, start, edges)
+        for axis, piece in zip(
+            cuts, pieces.cut(op, merged(group), cuts, stored, is_area), strict=True
+        ):
             axes[axis].append(piece)
         start, group = end, []
     _place_units(op, leaves, axes, edges, stored)
-    dims = [merged(pieces) for pieces in axes]
+    dims = list(map(merged, axes))
     for axis, size in enumerate(stored):
         if size.has(Kind.FREE, Kind.OPAQUE):  # derived in the graph, so it is no baked number
             if dims[axis].size.has(Kind.MAYBE_BAKED):
@@ -126,76 +132,6 @@ def _with_unit_apart(leaf: Dim) -> list[Dim]:
 
 def _ranges(edges: Sequence[int]) -> list[tuple[int, tuple[int, int]]]:
     return list(enumerate(itertools.pairwise(edges)))
-
-
-def _cut(op: Site, whole: Dim, cuts: dict[int, int], stored: list[Size]) -> list[Dim]:
-    """Cut one factor into pieces. Which of them grows is left to the consumers, if they can say."""
-    if len(cuts) == 1:
-        return [whole]
-    if whole.static:
-        return [Dim.of(count) for count in cuts.values()]
-    pieces = [op.maybe_baked(count) for count in cuts.values()]
-    op.equal(Dim(whole.size), merged(pieces))
-    inferred = [stored[axis] == -1 for axis in cuts]
-    op.later(Turn.SPLITS, lambda: _settle_cut(op, whole, pieces, inferred), after=whole)
-    return pieces
-
-
-def _settle_cut(op: Site, whole: Dim, pieces: list[Dim], inferred: list[bool]) -> None:
-    size = op.solver.size(whole.size)
-    loose = [i for i, p in enumerate(pieces) if op.solver.size(p.size).has(Kind.MAYBE_BAKED)]
-    if not loose or not size.has(Kind.FREE, Kind.OPAQUE):
-        return
-    known = product(op.solver.size(p.size) for i, p in enumerate(pieces) if i not in loose)
-    options = [
-        [Size.of(pieces[i].traced), *op.analysis.candidates(pieces[i].traced)] for i in loose
-    ]
-    exact = set()
-    for sizes in itertools.islice(itertools.product(*options), 256):
-        for k in range(len(loose)):
-            if (rest := size.divide(known * product(sizes[:k] + sizes[k + 1 :]))) is not None:
-                exact.add((*sizes[:k], rest, *sizes[k + 1 :]))
-    if len(exact) > 1:  # prefer sizes that the graph already has
-        exact = {e for e in exact if all(s in o for s, o in zip(e, options, strict=True))}
-    if len(exact) == 1:
-        for i, found in zip(loose, exact.pop(), strict=True):
-            op.equal(pieces[i], found)
-        return
-    # A piece that a table or an attention spans is a window. Otherwise blocks usually outnumber
-    # their length.
-    tables = {
-        symbol
-        for shape in op.analysis.constants.values()
-        for dim in shape
-        for symbol in op.solver.size(dim.size).symbols
-    }
-    attended = {
-        symbol
-        for across in op.analysis.across
-        if across.how == How.DOT
-        for symbol in op.solver.size(across.dim.size).symbols
-    }
-    likely = [i for i in loose if not tables.intersection(op.solver.size(pieces[i].size).symbols)]
-    if len(likely) != 1:
-        likely = [i for i in loose if attended.isdisjoint(op.solver.size(pieces[i].size).symbols)]
-    if len(likely) != 1:
-        counts = [pieces[i].traced for i in loose]
-        largest = [i for i in loose if sum(n >= pieces[i].traced for n in counts) == 1]
-        likely = [i for i in loose if inferred[i] and i in (loose[0], *largest)]
-        if not any(inferred[i] for i in loose) and largest == loose[:1]:
-            likely = largest
-    names = {f"piece{i}": i for i in loose}
-    choice = op.choices.ask(
-        "ambiguous-split",
-        op.node,
-        f"{size} is cut into {listed(p.traced for p in pieces)}, and one piece must grow with it",
-        list(names),
-        default=f"piece{likely[0]}" if len(likely) == 1 else None,
-        topic=size.symbols[0].name,
-    )
-    for i in loose:
-        if i != names[choice]:
-            op.fix(pieces[i])
 
 
 def _place_units(

@@ -16,6 +16,7 @@ from onnxfix._shapes.facts import TableCut
 from onnxfix._shapes.indices import cache_lengths
 from onnxfix._shapes.lift import Lift, shifted
 from onnxfix._shapes.ops.capacity import question_capacity
+from onnxfix._shapes.ops.rolling import RollPoint, other_half, shifts_windows
 from onnxfix._shapes.ops.trimming import end_of_overlap_add
 from onnxfix._shapes.registry import lifts, rule
 from onnxfix._shapes.roles import overlap_add_behind
@@ -93,7 +94,7 @@ def lift_slice(lift: Lift) -> None:
 
 def _may_trim(op: Site, start: Size, topic: str) -> bool:
     """Whether half a frame may be cut off. An end that the user chose is read like any other."""
-    return op.repairing and start.traced > NEAR and not op.choices.is_answered(CUT, op.node, topic)
+    return op.repairing and start.traced > NEAR and not op.choices.answer(CUT, op.node, topic)
 
 
 def _is_table(op: Site, dim: Dim) -> bool:
@@ -141,11 +142,17 @@ def _point(op: Site, dim: Dim, stored: Size, topic: str, step: int = 0) -> tuple
             if not takes_whole(op, message, likely, topic):
                 return _literal(dim, stored, step > 0), stored
         return (dim.size, dim.size) if number > 0 else (Size.of(0), Size.of(0))
+    points, other = op.analysis.facts(RollPoint), other_half(op.node)
+    if other in points and (points[other].number, points[other].size) == (number, dim.size):
+        position = points[other].position
+        if not op.choices.answer("", op.node, topic):  # else the user speaks of each half
+            return position, position - dim.size if number < 0 else position
     if number < 0:
-        back = -number if number == -1 else _from_end(op, dim, -number, topic)
-        return dim.size - back, -Size.of(back)
-    position = cut_point(op, dim, number, topic)
-    return position, position
+        position = dim.size - (1 if number == -1 else _from_end(op, dim, -number, topic))
+    else:
+        position = cut_point(op, dim, number, topic)
+    op.note(RollPoint(number, dim.size, position))
+    return position, position - dim.size if number < 0 else position
 
 
 def read_cut(op: Site, axis: int, stored: list[Series]) -> tuple[Size, Size] | None:
@@ -202,7 +209,9 @@ def _from_end(op: Site, dim: Dim, count: int, topic: str) -> Size:
             options |= {} if tail is None else {str(tail): tail}
             if count > NEAR:
                 options |= {str(s): s for s in _related(op, op.solver.size(dim.size), count)}
-            _choose(op, back, options, f"the last {count} of {dim.size} are meant", topic)
+            size = op.solver.size(dim.size)
+            default = "fixed" if shifts_windows(op.analysis, op.node, size, count) else None
+            _choose(op, back, options, f"the last {count} of {size} are meant", topic, default)
 
     op.later(Turn.CUTS, settle, after=dim)
     return back.size
@@ -252,7 +261,9 @@ def _settle_point(op: Site, dim: Dim, position: Dim, topic: str) -> None:
     related = _related(op, size, number)
     options |= {str(s): s for s in related if s not in options.values()}
     default = None
-    if max(number, whole - number) <= NEAR:
+    if shifts_windows(op.analysis, op.node, size, min(number, whole - number)):
+        default = "start" if 2 * number < whole else "end"
+    elif max(number, whole - number) <= NEAR:
         default = None  # close to both ends
     elif related and number > NEAR and options["end"] not in related:
         default = next((str(s) for s in related if s.symbol and str(s) in options), None)

@@ -1,0 +1,99 @@
+"""Make a family's module small, with random weights under which every branch shows."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from benchmarks.sweep.family import Family, Sizes
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+KEPT = 2  # of a run of like blocks, since blocks often alternate
+VOCABULARY = 100
+
+
+class Exported(nn.Module):
+    def __init__(self, module: nn.Module, call: Callable[..., Any]) -> None:
+        super().__init__()
+        self.module, self.call = module, call
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        result = self.call(self.module, *inputs)
+        return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+
+def make(family: Family) -> nn.Module:
+    torch.manual_seed(0)
+    module = Exported(family.make(), family.call).eval()
+    if family.name.startswith(("timm", "torchvision")):
+        _shorten(module)
+    with torch.no_grad():
+        _randomise(module)
+        _calibrate(module, feed(family, family.traced | {"batch": 4}))
+    return module
+
+
+def feed(family: Family, sizes: Sizes) -> tuple[torch.Tensor, ...]:
+    generator = torch.Generator().manual_seed(sum(sizes.values()))
+    tensors = []
+    for spec in family.inputs.values():
+        shape = [sizes[dim] if isinstance(dim, str) else dim for dim in spec.dims]
+        if spec.values == "ids":
+            tensors.append(torch.randint(3, VOCABULARY, shape, generator=generator))
+        elif spec.values == "mask":
+            ends = shape[1] - 2 * torch.arange(shape[0])
+            tensors.append((torch.arange(shape[1]) < ends[:, None]).long())
+        else:
+            draw = torch.rand if spec.values == "unit" else torch.randn
+            tensors.append(draw(shape, generator=generator))
+    return tuple(tensors)
+
+
+def _shorten(module: nn.Module) -> None:
+    """Drop the blocks of a stage that only repeat the ones before."""
+
+    def likeness(block: nn.Module) -> tuple[Any, ...]:
+        return type(block), [weight.shape for weight in block.parameters()]
+
+    for stage in [m for m in module.modules() if type(m) is nn.Sequential]:
+        runs = (list(run) for _, run in itertools.groupby(list(stage), likeness))
+        spare = {block for run in runs for block in run[KEPT:]}
+        for name, block in list(stage.named_children()):
+            if block in spare:
+                delattr(stage, name)
+
+
+def _randomise(module: nn.Module) -> None:
+    """Libraries start many branches at or near zero, where a wrong repair would not show."""
+    for layer in module.modules():
+        for name, weight in layer.named_parameters(recurse=False):
+            if not weight.requires_grad:
+                continue
+            is_layer = isinstance(layer, nn.Linear | nn.modules.conv._ConvNd | nn.RNNBase)
+            if (
+                weight.ndim > 1
+                and (is_layer or "weight" in name)
+                and type(layer) is not nn.Embedding
+            ):
+                weight.normal_(0, 1 / math.sqrt(weight[0].numel()))
+            elif name in ("weight", "scale"):
+                weight.normal_(1, 0.1) if weight.ndim < 2 else weight.normal_(0, 0.5)
+            else:
+                weight.normal_(0, 0.1 if name == "bias" else 0.5)
+
+
+def _calibrate(module: nn.Module, inputs: Sequence[torch.Tensor]) -> None:
+    """Give each batch norm the scale of what reaches it, so that values neither fade nor swell."""
+
+    def measure(norm: Any, given: tuple[torch.Tensor, ...]) -> None:
+        if norm.running_var is not None:
+            norm.running_var.fill_(float(given[0].square().mean()) + 1e-6)
+
+    norms = [layer for layer in module.modules() if isinstance(layer, BatchNorm)]
+    hooks = [norm.register_forward_pre_hook(measure) for norm in norms]
+    module(*inputs)
+    for hook in hooks:
+        hook.remove()

@@ -1,0 +1,50 @@
+"""The mask of shifted windows, which keeps apart the cells that a roll made neighbours.
+
+Only the last window along each axis has such cells, so all the others are alike.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from onnxfix._passes.formulas.lines import Axes, corner
+from onnxfix._rewrite.edits import Guard
+from onnxfix._rewrite.expr import Expr, arange, call, const, scalar
+from onnxfix._shapes.ops.pieces import is_same_stage
+from onnxfix._shapes.ops.rolling import Shift
+
+
+def mask(array: np.ndarray, axes: Axes, shifts: Iterable[Shift]) -> tuple[Expr, list[Guard]] | None:
+    """`axes` count either windows, with pairs of cells in the last two axes, or cells."""
+    known, tails = list(shifts), {}
+    for axis, size in axes.items():
+        fitting = (_tail(array, axes, axis, shift) for shift in known)
+        if not (tail := next(filter(None, fitting), 0)):
+            return None
+        inner = array.take(range(size.traced - tail), axis)
+        if not inner.size or not (inner == inner.take([0], axis)).all():
+            return None
+        tails[axis] = tail
+    for axis, tail in tails.items():
+        array = array.take(range(-tail - 1, 0), axis)
+    expr: Expr = const(array)
+    for axis, size in axes.items():
+        from_end = call("Sub", arange(size), scalar(size - tails[axis] - 1))
+        expr = call("Gather", expr, call("Max", from_end, scalar(0)), axis=axis)
+    # With a single window, some sources shift it and others do not.
+    return expr, [Guard.at_least(size, 2 * tails[axis]) for axis, size in axes.items()]
+
+
+def _tail(array: np.ndarray, axes: Axes, axis: int, shift: Shift) -> int:
+    """The entries that the last window has along the axis, if it is divided as `shift` says."""
+    size = axes[axis]
+    if is_same_stage(size, shift.size):  # each cell has the number of its region
+        rows = np.moveaxis(array, axis, 0).reshape(size.traced, -1)
+        borders = size.traced - 1 - np.flatnonzero((rows[1:] != rows[:-1]).any(axis=1))
+        return shift.window * ({*borders} - {shift.window} == {shift.count})
+    if not is_same_stage(size * shift.window, shift.size) or max(axes) >= array.ndim - 2:
+        return 0
+    apart = corner(np.flip(array, axis), axes) != corner(array, axes)
+    return int(np.isclose(apart[..., 0, :].mean(), shift.count / shift.window))

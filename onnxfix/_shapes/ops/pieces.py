@@ -1,0 +1,178 @@
+"""A Reshape cuts a free axis into pieces, and one of them must grow with it.
+
+`[32, C] -> [8, 4, C]` is `[height/4, 4, C]` for windows of 4, and `[8, height/8, C]` for a grid
+of 8. The consumers settle that where they can. Else the rest of the graph is asked.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from onnxfix._results import listed
+from onnxfix._shapes.analysis import How, Shape, ShapeAnalysis
+from onnxfix._shapes.site import Site, Turn
+from onnxfix._sizes.algebra import Kind, Size, Symbol, product
+from onnxfix._sizes.dims import Dim, merged
+
+CODE = "ambiguous-split"
+
+
+@dataclass(frozen=True)
+class Cut:
+    """`whole` is cut into `pieces`, which go to these axes of the output."""
+
+    whole: Dim
+    pieces: list[Dim]
+    axes: list[int]
+    inferred: list[bool]  # whether the target has -1 for the piece
+    is_area: bool
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """The fact that a Reshape makes these cuts."""
+
+    cuts: list[Cut]
+
+
+def all_cuts(analysis: ShapeAnalysis) -> Iterator[Cut]:
+    return (cut for fact in analysis.facts(Cuts).values() for cut in fact.cuts)
+
+
+def windows_of(analysis: ShapeAnalysis, size: Size) -> set[int]:
+    """The fixed lengths of the windows into which an axis of this size is cut anywhere."""
+    resolved = analysis.solver.size
+    cuts = (cut for cut in all_cuts(analysis) if is_same_stage(resolved(cut.whole.size), size))
+    return {n for cut in cuts if (n := resolved(cut.pieces[-1].size).number)}
+
+
+def is_same_stage(a: Size, b: Size) -> bool:
+    """`height//2` and `4*(height//8)` are one size wherever the windows fit."""
+    return (a.traced, a.symbols) == (b.traced, b.symbols)
+
+
+def are_areas(op: Site, shape: Shape, group: list[Dim], start: int, edges: Sequence[int]) -> bool:
+    """Whether a flattened map is cut in two as a whole, as in `[h*w] -> [4, h*w/4]`.
+
+    Such a cut may fall between two rows by chance. It counts rows only if the user says so.
+    """
+    whole = merged(group)
+    end = start * whole.traced
+    inside = [edge for edge in dict.fromkeys(edges) if start < edge < end]
+    if len(group) != 2 or len(inside) != 1 or not {start, end} <= set(edges):
+        return False
+    if not all(leaf.size.has(Kind.FREE) and not _is_batch(op, leaf.size) for leaf in group):
+        return False
+    border, topic = start * group[0].traced, whole.size.symbols[0].name
+    by_rows = border % inside[0] == 0 and op.choices.answer(CODE, op.node, topic) == "piece0"
+    is_flat = any(op.solver.structured(dim) == whole for dim in shape)
+    return is_flat and inside[0] < border and not by_rows
+
+
+def _is_batch(op: Site, size: Size) -> bool:
+    batch = op.analysis.reading.batch
+    return batch is not None and bool(batch.atoms & size.atoms)
+
+
+def cut(
+    op: Site, whole: Dim, counts: dict[int, int], stored: list[Size], is_area: bool
+) -> list[Dim]:
+    """Cut one factor into pieces. `counts` has their traced sizes, by output axis."""
+    if len(counts) == 1:
+        return [whole]
+    if whole.static:
+        return [Dim.of(count) for count in counts.values()]
+    pieces = [op.maybe_baked(count) for count in counts.values()]
+    op.equal(Dim(whole.size), merged(pieces))
+    made = Cut(whole, pieces, list(counts), [stored[axis] == -1 for axis in counts], is_area)
+    op.analysis.facts(Cuts).setdefault(op.node, Cuts([])).cuts.append(made)
+    op.later(Turn.SPLITS, lambda: _settle(op, made), after=whole)
+    return pieces
+
+
+def _settle(op: Site, cut: Cut) -> None:
+    size, pieces = op.solver.size(cut.whole.size), cut.pieces
+    loose = [i for i, p in enumerate(pieces) if op.solver.size(p.size).has(Kind.MAYBE_BAKED)]
+    if not loose or not size.has(Kind.FREE, Kind.OPAQUE):
+        return
+    if (exact := _as_known_sizes(op, size, pieces, loose)) is not None:
+        for i, found in zip(loose, exact, strict=True):
+            op.equal(pieces[i], found)
+        return
+    names, likely = {f"piece{i}": i for i in loose}, _likely(op.analysis, cut, loose)
+    choice = op.choices.ask(
+        CODE,
+        op.node,
+        f"{size} is cut into {listed(p.traced for p in pieces)}, and one piece must grow with it",
+        list(names),
+        default=None if likely is None else f"piece{likely}",
+        topic=size.symbols[0].name,
+    )
+    for i in loose:
+        if i != names[choice]:
+            op.fix(pieces[i])
+
+
+def _as_known_sizes(
+    op: Site, size: Size, pieces: list[Dim], loose: list[int]
+) -> tuple[Size, ...] | None:
+    """The one way, if there is just one, in which the loose pieces multiply to `size` exactly."""
+    known = product(op.solver.size(p.size) for i, p in enumerate(pieces) if i not in loose)
+    options = [
+        [Size.of(pieces[i].traced), *op.analysis.candidates(pieces[i].traced)] for i in loose
+    ]
+    exact = set()
+    for sizes in itertools.islice(itertools.product(*options), 256):
+        for k in range(len(loose)):
+            if (rest := size.divide(known * product(sizes[:k] + sizes[k + 1 :]))) is not None:
+                exact.add((*sizes[:k], rest, *sizes[k + 1 :]))
+    if len(exact) > 1:  # prefer sizes that the graph already has
+        exact = {e for e in exact if all(s in o for s, o in zip(e, options, strict=True))}
+    return exact.pop() if len(exact) == 1 else None
+
+
+def _likely(analysis: ShapeAnalysis, cut: Cut, loose: list[int]) -> int | None:
+    """The piece that grows, by the strongest sign that leaves just one."""
+
+    def among(dims: Iterator[Dim]) -> set[int]:
+        symbols: set[Symbol] = {s for dim in dims for s in analysis.solver.size(dim.size).symbols}
+        own = {i: analysis.solver.size(cut.pieces[i].size).symbols for i in loose}
+        return {i for i in loose if any(s.kind is Kind.MAYBE_BAKED for s in symbols & {*own[i]})}
+
+    tabled = among(dim for shape in analysis.constants.values() for dim in shape)
+    attended = among(across.dim for across in analysis.across if across.how is How.DOT)
+    last = len(cut.pieces) - 1
+    signs_of_a_fixed_piece: tuple[Callable[[int], bool], ...] = (
+        lambda i: i in tabled,
+        lambda i: i in tabled & attended,  # a learned bias spans it, where a mask spans more
+        lambda i: _recurs(analysis, cut, i),
+        lambda i: cut.is_area and i == 0,  # a fixed number of cells would be no part of a map
+        lambda i: i == last and attended == {last},  # attention within blocks
+    )
+    for is_fixed in signs_of_a_fixed_piece:
+        if len(growing := [i for i in loose if not is_fixed(i)]) == 1:
+            return growing[0]
+    if attended:  # across patches, which grow in number, or across a grid, which does not
+        return None
+    # Blocks usually outnumber their length.
+    counts = [cut.pieces[i].traced for i in loose]
+    largest = [i for i in loose if sum(n >= cut.pieces[i].traced for n in counts) == 1]
+    growing = [i for i in loose if cut.inferred[i] and i in (loose[0], *largest)]
+    if not any(cut.inferred[i] for i in loose) and largest == loose[:1]:
+        growing = largest
+    return growing[0] if len(growing) == 1 else None
+
+
+def _recurs(analysis: ShapeAnalysis, cut: Cut, index: int) -> bool:
+    """Whether the piece is as long in a stage of another size, and is not known to grow there."""
+    size = analysis.solver.size
+    return any(
+        len(other.pieces) == len(cut.pieces)
+        and other.whole.traced != cut.whole.traced
+        and other.pieces[index].traced == cut.pieces[index].traced
+        and size(other.whole.size).has(Kind.FREE)
+        and not size(other.pieces[index].size).has(Kind.FREE)
+        for other in all_cuts(analysis)
+    )
