@@ -83,17 +83,37 @@ def plan(context: Context) -> Rewrite:
         # Only a plain maximum or mean can be written as a reduction.
         reducible = node.op_type in ("MaxPool", "AveragePool") and len(node.outputs) == 1
         options = ["window", "adaptive"] if reducible else ["window"]
-        if context.choices.ask("adaptive-pool", node, message, options) == "adaptive":
+        default = "adaptive" if reducible and _is_in_a_pyramid(analysis, node) else None
+        choice = context.choices.ask("adaptive-pool", node, message, options, default=default)
+        if choice == "adaptive":
             _make_adaptive(analysis, rewrite, node, fact.windows)
     return rewrite
 
 
 def _may_be_adaptive(analysis: ShapeAnalysis, node: ir.Node, windows: list[Window]) -> bool:
     free = [w for w in windows if analysis.solver.size(w.dim.size).has(Kind.FREE)]
-    if not any(w.stride > 2 and all(s.recorded for s in w.dim.size.symbols) for w in free):
+    if not any(all(s.recorded for s in w.dim.size.symbols) for w in free) or not _tiles(windows):
         return False
-    if not _tiles(windows):
+    # A small kernel is usually meant, but not beside larger ones on the same map.
+    sliding, siblings = analysis.facts(Sliding), _siblings(node)
+    beside = (sliding[n].windows for n in siblings if n.op_type in POOLS and n in sliding)
+    if not any(w.stride > 2 for tiling in filter(_tiles, beside) for w in tiling):
         return False
+    return _is_resized(analysis, node)
+
+
+def _siblings(node: ir.Node) -> Sequence[ir.Node]:
+    return node.inputs[0].consumers() if node.inputs[0] is not None else ()
+
+
+def _is_in_a_pyramid(analysis: ShapeAnalysis, node: ir.Node) -> bool:
+    """Whether the same map is also pooled to a single cell and resized back."""
+    pools = (n for n in _siblings(node) if n.op_type in (*POOLS, "GlobalAveragePool", "ReduceMean"))
+    whole = (n for n in pools if set((analysis.sizes(n.outputs[0]) or ())[2:]) == {Size.of(1)})
+    return any(_is_resized(analysis, pool) for pool in whole)
+
+
+def _is_resized(analysis: ShapeAnalysis, node: ir.Node) -> bool:
     frontier = {node}
     for _ in range(RESIZED_WITHIN):
         frontier = {user for n in frontier for user in n.successors()}

@@ -6,7 +6,7 @@ Div(x, 12.0), Div(x, 17.0) and Div(x, 19.0), at those lengths  ->  Div(x, Cast(s
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -54,12 +54,11 @@ def plan(context: Context) -> Rewrite:
         rewrite.found(CODE, node, message, _show(moved.arrays[0]), formula[1])
     for node in context.nodes("Gemm") if analysis.others else ():
         _rescale(analysis, rewrite, node)
-    size = analysis.solver.size
-    for c in (c for fact in analysis.facts(readings.Shown).values() for c in fact.conditions):
-        condition = replace(c, left=size(c.left), right=size(c.right))
+    for condition in readings.limits(analysis):
         grids = ({symbol: sizes_to_try(symbol)} for symbol in condition.gap.symbols)
         if not all(holds([condition], grid).all() for grid in grids):
-            rewrite.guards.append(Guard(condition.left, condition.right, c.equal, str(condition)))
+            left, right = condition.left, condition.right
+            rewrite.guards.append(Guard(left, right, condition.equal, str(condition)))
     return rewrite
 
 

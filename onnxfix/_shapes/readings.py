@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -39,6 +39,13 @@ class Shown:
 
 def limit(analysis: ShapeAnalysis, condition: Condition) -> None:
     analysis.facts(Shown).setdefault(condition.node, Shown([])).conditions.append(condition)
+
+
+def limits(analysis: ShapeAnalysis) -> list[Condition]:
+    """The conditions that were given to `limit`, with their sizes settled."""
+    size = analysis.solver.size
+    conditions = (c for fact in analysis.facts(Shown).values() for c in fact.conditions)
+    return [replace(c, left=size(c.left), right=size(c.right)) for c in conditions]
 
 
 def settle(analysis: ShapeAnalysis, sightings: Sequence[Sighting]) -> None:

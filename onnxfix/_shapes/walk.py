@@ -17,6 +17,7 @@ from onnxfix._shapes.registry import operator_of
 from onnxfix._shapes.site import Place, Site, UnderivableError, Unknowns
 from onnxfix._sizes.algebra import Kind, SizeSource
 from onnxfix._sizes.dims import Dim
+from onnxfix._sizes.solver import Condition
 
 logger = logging.getLogger("onnxfix")
 MAX_WALKS = 4
@@ -31,12 +32,18 @@ def analyse(
 ) -> ShapeAnalysis:
     """Analyse `model`, whose functions are inlined and whose value names are unique."""
     prior: dict[Place, Dim] = {}
+    limits: list[Condition] = []
     for _ in range(MAX_WALKS):
         walk = _Walk(ShapeAnalysis(model, reading), Unknowns(prior), recognisers)
+        for condition in limits:
+            readings.limit(walk.analysis, condition)
         walk.run()
         if not (late := walk.freed_late()):
             break
         prior = prior | late
+        # A size that is known from the start is not settled again, so its limits must stay too.
+        nodes = {node for node, _, _ in prior}
+        limits = [c for c in readings.limits(walk.analysis) if c.node in nodes]
     return walk.analysis
 
 

@@ -146,7 +146,9 @@ class Solver:
 
     def _bind(self, symbol: Symbol, dim: Dim) -> None:
         self._bound[symbol] = dim
-        self._queue += [cell.pop() for cell in self._waiting.pop(symbol, ()) if cell]
+        woken = [cell.pop() for cell in self._waiting.pop(symbol, ()) if cell]
+        # The last is solved first. Those with an input's axis go there, so that sizes flow from it.
+        self._queue += sorted(woken, key=lambda e: self.size(e[0].size - e[1].size).has(Kind.FREE))
 
 
 def _only_unknowns(dim: Dim) -> bool:

@@ -65,5 +65,5 @@ FAMILIES = [
     _family("shufflenet_v2_x0_5"),
     _family("squeezenet1_1"),
     _family("ssdlite320_mobilenet_v3_large", NO_DOWNLOAD, size=320, step=64, call=_heads),
-    Family("torchvision/swin", _swin, 128, 64),
+    Family("torchvision/swin", _swin, 192, 64),
 ]

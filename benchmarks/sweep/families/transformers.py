@@ -100,6 +100,7 @@ FAMILIES = [
             "backbone_config": DINO
             | {
                 "model_type": "dinov2",
+                "image_size": 84,
                 "num_hidden_layers": 4,
                 "out_indices": [1, 2, 3, 4],
                 "reshape_hidden_states": False,

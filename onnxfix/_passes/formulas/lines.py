@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from onnxfix._rewrite.expr import Expr, arange, call, cast, const, scalar
+from onnxfix._rewrite.expr import Expr, arange, call, cast, const, scalar, sizes
 from onnxfix._shapes.ops.slicing import SMALL
 from onnxfix._sizes.algebra import Size
 
@@ -113,6 +113,21 @@ def line(
     for term in [*terms[1:], *([const(base, work)] if base.any() or base.size > 1 else [])]:
         total = call("Add", total, term)
     return cast(total, work, array.dtype)
+
+
+def quantized_cells(array: np.ndarray, axes: Axes, scale: float) -> Expr | None:
+    """Coordinates that rise by whole steps, up to their rounding. Fewer cells take the first."""
+    values = array.astype(np.float64) * scale
+    fit = corner(values, axes)
+    for axis in axes:
+        span = corner(np.flip(values, axis), axes) - corner(values, axes)
+        step = np.round(span / (array.shape[axis] - 1))
+        if not step.any() or np.abs(step).max() < 2 * scale:
+            return None
+        fit = fit + step * index_grid(array, axis)
+    if np.abs(fit - values).max() > 1.001 * scale:
+        return None
+    return call("Slice", const(array), sizes([0] * len(axes)), sizes(axes.values()), sizes(axes))
 
 
 def _scaled(position: Expr, step: np.ndarray, dtype: object) -> Expr:

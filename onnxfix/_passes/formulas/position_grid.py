@@ -57,5 +57,10 @@ def resized(grid: np.ndarray, axes: Axes, attributes: Mapping[str, Any]) -> Expr
     maps = grid.transpose(order).reshape([*planes, *(grid.shape[axis] for axis in axes)])
     target, unused = sizes([*maps.shape[: len(planes)], *axes.values()]), const([], np.float32)
     expr: Expr = call("Resize", const(maps, np.float32), unused, unused, target, **attributes)
+    if grid.dtype.kind != "f":  # quantized
+        bounds = (
+            const(n, np.float32) for n in (np.iinfo(grid.dtype).min, np.iinfo(grid.dtype).max)
+        )
+        expr = call("Clip", call("Round", expr), *bounds)
     expr = reshape(cast(expr, np.float32, grid.dtype), (axes.get(a, grid.shape[a]) for a in order))
     return call("Transpose", expr, perm=np.argsort(order).tolist())

@@ -11,7 +11,15 @@ import onnx_ir as ir
 
 from onnxfix._findings import Choices
 from onnxfix._passes import position_table, relative_shift
-from onnxfix._passes.formulas import envelopes, lines, position_grid, rotary, waves, window_masks
+from onnxfix._passes.formulas import (
+    anchors,
+    envelopes,
+    lines,
+    position_grid,
+    rotary,
+    waves,
+    window_masks,
+)
 from onnxfix._rewrite.edits import Guard
 from onnxfix._rewrite.expr import (
     Expr,
@@ -88,6 +96,10 @@ def rebuild(use: Use, array: np.ndarray, dims: Shape) -> Expr:
         raise NoFormulaError("it holds text")
     if all(dim.static for dim in dims):
         return const(array)
+    if use.whole and (found := anchors.rebuild(use.analysis, use.choices, array, dims)):
+        use.kinds["anchors"] = None
+        use.guards += found[1]
+        return found[0]
     if (expr := _grid(use, array, dims)) is not None:
         return expr
     for axis, dim in enumerate(dims):
@@ -162,7 +174,12 @@ def _formula(use: Use, grid: np.ndarray, axes: dict[int, Size]) -> Expr | None:
             "ambiguous-step", use.node, message, options, default=default, topic=topic
         )
 
-    if (expr := lines.line(grid, axes, stride, start, ask)) is not None:
+    scale = _quantized_by(use)
+    if scale and (expr := lines.quantized_cells(grid, axes, scale)) is not None:
+        # What follows was calibrated on these coordinates, and would clip larger ones.
+        use.kinds["a quantized grid"] = None
+        use.guards += [Guard.at_most(size, size.traced) for size in axes.values()]
+    elif not scale and (expr := lines.line(grid, axes, stride, start, ask)) is not None:
         use.kinds["a range or grid"] = None
         use.ramps += axes.values()
     elif any(map(use.is_batch, axes.values())):
@@ -179,19 +196,30 @@ def _formula(use: Use, grid: np.ndarray, axes: dict[int, Size]) -> Expr | None:
     elif (masks := window_masks.mask(grid, axes, shifts(use.analysis))) is not None:
         expr, use.kinds["the mask of shifted windows"] = masks[0], None
         use.guards += masks[1]
-    elif _is_position_grid(use, grid, axes):
-        how = position_grid.ask(use.choices, use.node, axes)
-        expr = position_grid.resized(grid, axes, position_grid.INTERPOLATIONS[how])
-        use.kinds["a learned grid"] = None
-    return expr
+    return expr or _learned_grid(use, grid, axes)
 
 
-def _is_position_grid(use: Use, grid: np.ndarray, axes: dict[int, Size]) -> bool:
+def _learned_grid(use: Use, grid: np.ndarray, axes: dict[int, Size]) -> Expr | None:
     """With one free axis it may as well be a table by position, so there the user must say so."""
-    added = use.node.op_type in ("Add", "Sum", "Concat", "Gather") and grid.dtype.kind == "f"
-    added &= sum(count > 1 for count in grid.shape) <= len(axes) + 1  # the channels
-    meant = len(axes) == 2 or bool(use.choices.answer(position_grid.CODE, use.node))
-    return added and meant and not use.checked and position_grid.spans_a_map(use.analysis, axes)
+    added = use.node.op_type in ("Add", "Sum", "Concat") and grid.dtype.kind == "f"
+    added |= _quantized_by(use) is not None and grid.dtype.kind in "iu"
+    has_only_channels = sum(count > 1 for count in grid.shape) <= len(axes) + 1
+    meant = len(axes) == 2 or use.choices.answer(position_grid.CODE, use.node)
+    if use.checked or not (added and has_only_channels and meant):
+        return None
+    if not position_grid.spans_a_map(use.analysis, axes):
+        return None
+    how = position_grid.ask(use.choices, use.node, axes)
+    use.kinds["a learned grid"] = None
+    return position_grid.resized(grid, axes, position_grid.INTERPOLATIONS[how])
+
+
+def _quantized_by(use: Use) -> float | None:
+    """The scale, if the constant is an operand that is quantized as a whole."""
+    node, following = use.node, use.index + 1
+    is_quantized = node.op_type == "DequantizeLinear" or node.op_type.startswith("QLinear")
+    scale = use.analysis.operand(node, following).value if is_quantized else None
+    return None if scale is None or scale.size != 1 else float(scale.item())
 
 
 def _rotary(use: Use, grid: np.ndarray, along: tuple[int, Size]) -> Expr | None:

@@ -21,11 +21,10 @@ CODE = "ambiguous-split"
 
 @dataclass(frozen=True)
 class Cut:
-    """`whole` is cut into `pieces`, which go to these axes of the output."""
+    """`whole` is cut into `pieces`. `is_area` says that it is a flattened map."""
 
     whole: Dim
     pieces: list[Dim]
-    axes: list[int]
     inferred: list[bool]  # whether the target has -1 for the piece
     is_area: bool
 
@@ -86,10 +85,17 @@ def cut(
         return [Dim.of(count) for count in counts.values()]
     pieces = [op.maybe_baked(count) for count in counts.values()]
     op.equal(Dim(whole.size), merged(pieces))
-    made = Cut(whole, pieces, list(counts), [stored[axis] == -1 for axis in counts], is_area)
-    op.analysis.facts(Cuts).setdefault(op.node, Cuts([])).cuts.append(made)
+    made = note(op, whole, dict(zip(counts, pieces, strict=True)), stored, is_area)
     op.later(Turn.SPLITS, lambda: _settle(op, made), after=whole)
     return pieces
+
+
+def note(
+    op: Site, whole: Dim, pieces: dict[int, Dim], stored: list[Size], is_area: bool = False
+) -> Cut:
+    made = Cut(whole, list(pieces.values()), [stored[axis] == -1 for axis in pieces], is_area)
+    op.analysis.facts(Cuts).setdefault(op.node, Cuts([])).cuts.append(made)
+    return made
 
 
 def _settle(op: Site, cut: Cut) -> None:
@@ -97,8 +103,11 @@ def _settle(op: Site, cut: Cut) -> None:
     loose = [i for i, p in enumerate(pieces) if op.solver.size(p.size).has(Kind.MAYBE_BAKED)]
     if not loose or not size.has(Kind.FREE, Kind.OPAQUE):
         return
-    if (exact := _as_known_sizes(op, size, pieces, loose)) is not None:
-        for i, found in zip(loose, exact, strict=True):
+    exact = dict(zip(loose, _as_known_sizes(op, size, pieces, loose) or (), strict=False))
+    recurring = {i for i in loose if len(size.symbols) == 1 and _recurs(op.analysis, cut, i)}
+    # After windows of 4 and a stride, an axis is `2*n` by chance.
+    if exact and not any(exact[i].symbols for i in recurring):
+        for i, found in exact.items():
             op.equal(pieces[i], found)
         return
     names, likely = {f"piece{i}": i for i in loose}, _likely(op.analysis, cut, loose)
@@ -172,7 +181,7 @@ def _recurs(analysis: ShapeAnalysis, cut: Cut, index: int) -> bool:
         len(other.pieces) == len(cut.pieces)
         and other.whole.traced != cut.whole.traced
         and other.pieces[index].traced == cut.pieces[index].traced
-        and size(other.whole.size).has(Kind.FREE)
+        and size(other.whole.size).number is None
         and not size(other.pieces[index].size).has(Kind.FREE)
         for other in all_cuts(analysis)
     )

@@ -18,7 +18,7 @@ from onnxfix._shapes.analysis import Shape
 from onnxfix._shapes.ops import pieces
 from onnxfix._shapes.registry import rule
 from onnxfix._shapes.site import Site, UnderivableError
-from onnxfix._sizes.algebra import Kind, Size, product
+from onnxfix._sizes.algebra import Kind, Pair, Size, product
 from onnxfix._sizes.dims import Dim, merged
 
 
@@ -107,6 +107,11 @@ def _follow_strides(op: Site, shape: Shape, stored: list[Size], target: list[int
             continue
         spans = [(axis, max(start, a), min(end, b)) for axis, (a, b) in _ranges(edges)]
         cuts = {axis: b // a for axis, a, b in spans if a < b}
+        if len(cuts) == 1 and (lone := _lone_window(op, leaves, merged(group), min(cuts), stored)):
+            for axis, piece in lone.items():
+                axes[axis].append(piece)
+            start, group = end, []
+            continue
         is_area = len(group) > 1 and pieces.are_areas(op, shape, group, start, edges)
         for axis, piece in zip(
             cuts, pieces.cut(op, merged(group), cuts, stored, is_area), strict=True
@@ -122,6 +127,22 @@ def _follow_strides(op: Site, shape: Shape, stored: list[Size], target: list[int
             if op.solver.size(dims[axis].size) != size and not size.has(Kind.MAYBE_BAKED):
                 dims[axis] = op.equal(Dim(size), dims[axis])
     return dims
+
+
+def _lone_window(
+    op: Site, leaves: list[Dim], whole: Dim, axis: int, stored: list[Size]
+) -> dict[int, Dim]:
+    """The pieces by axis, where the graph itself cuts `whole` into what was one window."""
+    window = stored[axis].number
+    if window != whole.traced or not whole.size.has(Kind.FREE):
+        return {}
+    for beside in (a for a in (axis - 1, axis + 1) if 0 <= a < len(stored)):
+        if (count := stored[beside]) == whole.size // window and Dim(count) not in leaves:
+            op.solver.require(count * window, whole.size, True, op.node)
+            found = {beside: Dim(count), axis: Dim.of(window)}
+            pieces.note(op, whole, {a: found[a] for a in sorted(found)}, stored)
+            return found
+    return {}
 
 
 def _with_unit_apart(leaf: Dim) -> list[Dim]:
@@ -155,6 +176,10 @@ def _place_units(
         ones = [axis for axis in near if edges[axis] == edges[axis + 1]]
         for index, unit in enumerate(free):
             named = [a for a in near if stored[a].number is None and stored[a].divide(unit.size)]
+            # A map or a count of windows that came to 1 is no axis that the author has named.
+            is_inner = any(isinstance(atom, Pair) for atom in unit.size.atoms)
+            if is_inner and not named:
+                named = [a for a in near if stored[a].symbols == unit.size.symbols]
             is_batch = unit.size == op.analysis.reading.batch
             if len(free) == len(ones) == 1 and not any(unit in d.leaves() for d in whole_axes):
                 named += [axis for axis in ones if stored[axis] == -1]
@@ -164,6 +189,8 @@ def _place_units(
                 axis = ones[units.index(unit)]
             elif len(ones) == len(free) and is_batch:
                 axis = ones[index]
+            elif is_inner and (inferred := [a for a in near if stored[a] == -1]):
+                axis = inferred[0]
             elif len(near) == 1 or is_batch:
                 axis = (ones or near[-1:])[0]
             else:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 from fractions import Fraction
 
+from onnxfix._shapes import readings
 from onnxfix._shapes.analysis import How, Lane, Origin, Shape
 from onnxfix._shapes.facts import Unenforced
 from onnxfix._shapes.ops.creation import repeated
 from onnxfix._shapes.ops.slicing import SMALL
 from onnxfix._shapes.registry import rule
 from onnxfix._shapes.site import Site, Turn, UnderivableError
-from onnxfix._sizes.algebra import Kind, Size
+from onnxfix._sizes.algebra import Kind, Pair, Size
 from onnxfix._sizes.dims import Dim
+from onnxfix._sizes.solver import Condition
 
 
 @rule("Resize Upsample")
@@ -97,6 +99,10 @@ def _settle(op: Site, axis: int, length: Dim) -> None:
     likely = [n for n, size in options.items() if size in related and source.has(Kind.FREE)]
     telling = traced > SMALL and not (source.symbol and ratio == 1)
     default = likely[0] if likely and telling else None
+    covered = _covered(source, options[default]) if default else None
+    if default and covered is not None:
+        options |= {str(covered): covered, readings.LIMIT: options[default]}
+        default = readings.LIMIT
     choice = next(iter(options))
     if len(options) > 1:
         message = f"axis {axis} is resized from {source} to {traced}, and no consumer says why"
@@ -104,6 +110,21 @@ def _settle(op: Site, axis: int, length: Dim) -> None:
             "resize-target", op.node, message, list(options), default=default, topic=f"axis{axis}"
         )
     op.equal(length, options[choice])
+    if choice == readings.LIMIT and covered is not None:
+        readings.limit(op.analysis, Condition(options[choice], covered, True, op.node))
+
+
+def _covered(source: Size, target: Size) -> Size | None:
+    """The part of an input's axis that whole patches cover, if `source` is a few cells for each.
+
+    From `8*(height//14)`, a model may go back to `height` or to `14*(height//14)`.
+    """
+    (monomial, cells), *others = source.terms
+    patches = monomial[0] if len(monomial) == 1 and not others else None
+    if not (isinstance(patches, Pair) and patches.is_floor and patches.left == target):
+        return None
+    covered = Size.of(patches) * patches.right
+    return covered if covered.traced == target.traced and patches.right.traced % cells else None
 
 
 @rule("GridSample")

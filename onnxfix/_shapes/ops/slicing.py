@@ -16,6 +16,7 @@ from onnxfix._shapes.facts import TableCut
 from onnxfix._shapes.indices import cache_lengths
 from onnxfix._shapes.lift import Lift, shifted
 from onnxfix._shapes.ops.capacity import question_capacity
+from onnxfix._shapes.ops.pieces import windows_of
 from onnxfix._shapes.ops.rolling import RollPoint, other_half, shifts_windows
 from onnxfix._shapes.ops.trimming import end_of_overlap_add
 from onnxfix._shapes.registry import lifts, rule
@@ -210,7 +211,7 @@ def _from_end(op: Site, dim: Dim, count: int, topic: str) -> Size:
             if count > NEAR:
                 options |= {str(s): s for s in _related(op, op.solver.size(dim.size), count)}
             size = op.solver.size(dim.size)
-            default = "fixed" if shifts_windows(op.analysis, op.node, size, count) else None
+            default = "fixed" if count <= max(windows_of(op.analysis, size), default=0) else None
             _choose(op, back, options, f"the last {count} of {size} are meant", topic, default)
 
     op.later(Turn.CUTS, settle, after=dim)
