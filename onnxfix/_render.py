@@ -38,7 +38,9 @@ def _lines(report: Results, verbose: bool) -> Iterator[Line]:
     for status in ("refused", "found", "suspect", "fixed", "assumed", "note"):
         groups: dict[object, list[Finding]] = {}
         for finding in (f for f in report.findings if f.status == status):
-            groups.setdefault(finding if verbose else finding.code, []).append(finding)
+            # Questions that were answered otherwise get a line of their own, with its flag.
+            kind = finding.code, finding.after if finding.choices else None
+            groups.setdefault(finding if verbose else kind, []).append(finding)
         for group in groups.values():
             yield from _finding(group, verbose)
     if verbose:
@@ -98,8 +100,11 @@ def _finding(group: list[Finding], verbose: bool) -> Iterator[Line]:
         (f"{first.code}{_short(where, verbose)}: {_short(text, verbose)}", ""),
         (more, "dim"),
     ]
-    if first.advice:
-        yield [(f"  {'':9} {first.advice}", "cyan")]
+    advice = first.advice
+    if first.id and advice and len({(f.choices, f.after) for f in group}) == 1 < len(group):
+        advice += f", or for all of them with the ID {first.code}"
+    if advice:
+        yield [(f"  {'':9} {advice}", "cyan")]
 
 
 def _pass(run: PassRun) -> Line:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from onnxfix._driver.layouts import is_lone_image
 from onnxfix._driver.search import Delivery, Search
 from onnxfix._findings import RefusalError
 from onnxfix._graphs import real_inputs
@@ -38,7 +39,7 @@ def _candidates(search: Search) -> Iterator[Request]:
     values = [
         v for v in real_inputs(search.start.model) if isinstance(v.type, ir.TensorType) and v.shape
     ]
-    if not values:
+    if not values or any(map(is_lone_image, values)):
         return
     lead = max(values, key=lambda value: min(len(value.shape or ()), 2))
     terms = search.survey.request.inputs[lead.name or ""] or ()

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from onnxfix._driver.layouts import is_lone_image
 from onnxfix._errors import InputError
 from onnxfix._graphs import dims_of, real_inputs
 from onnxfix._options import Multiple, Options, ShapeSpec, parse_dim, unknown
@@ -51,7 +52,8 @@ def read_request(model: ir.Model, options: Options) -> Request:
     }
     request = Request(inputs, axes, None, outputs, frozenset(options.shapes).intersection(results))
     request = _with_sums(_with_traced(request, options), options)
-    return replace(request, batch=_batch(request, options.batch))
+    images = {name for name, value in values.items() if is_lone_image(value)}
+    return replace(request, batch=_batch(request, options.batch, images))
 
 
 def _output(
@@ -165,12 +167,12 @@ def _with_sums(request: Request, options: Options) -> Request:
     return request.with_axes(follows=follows)
 
 
-def _batch(request: Request, given: str | None) -> str | None:
+def _batch(request: Request, given: str | None, images: Collection[str]) -> str | None:
     if given is not None:
         if given != "none" and given not in request.axes and (given != "batch" or request.axes):
             raise InputError(unknown("free axis", given, request.axes))
         return given if given in request.axes else None
-    leading = [terms[0] for terms in request.inputs.values() if terms]
+    leading = [terms[0] for name, terms in request.inputs.items() if terms and name not in images]
     names = [name for name in request.independent if "batch" in name.lower()]
     names += [term.name for term in leading if isinstance(term, Multiple) and term.factor == 1]
     names += [name for name, axis in request.axes.items() if axis.pin and axis.traced == 1]

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnxfix._driver import default_batch, followers, further_export, handover, survey
+from onnxfix._driver import default_batch, followers, further_export, handover, layouts, survey
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.request import read_request
-from onnxfix._driver.search import Delivery, Search
+from onnxfix._driver.search import Delivery, Search, shape_flags
 from onnxfix._errors import InputError
 from onnxfix._files import Document
 from onnxfix._findings import RefusalError, suspects, unwritten
@@ -62,10 +63,26 @@ def run_loop(
         again = loop.fork(options=replace(options, assume=assume))
         second = _repair(document.model, again, check_only)
         model, report = (model, report) if second[0] is None else second
+    if model is None and options.suggest and not (check_only or options.also):
+        report = _with_other_layout(document.model, loop, report)
     if not check_only:
         return model, report
     outcome: Outcome = "faulty" if report.faults else "unchanged"
     return None, replace(report, outcome=outcome, findings=unwritten(report.findings))
+
+
+def _with_other_layout(original: ir.Model, loop: PassLoop, report: Report) -> Report:
+    """Say so if the refused shapes have the channels at the wrong end."""
+    options = loop.goal.options
+    if not (shapes := layouts.reordered(original, options.shapes)):
+        return report
+    name, options = next(iter(shapes)), replace(options, shapes={**options.shapes, **shapes})
+    message = f"--shape has the channels of {name!r} at the other end than the model has them"
+    flags = shape_flags(request := read_request(original, options))
+    model, again = _repair(original, loop.fork(request=request, options=options), False)
+    note = Finding("other-layout", None, "note", message, advice=f"write {shlex.join(flags)}")
+    suggestion = again.suggestion if model is None else flags
+    return replace(report, findings=(*report.findings, note), suggestion=suggestion)
 
 
 @contextlib.contextmanager

@@ -164,10 +164,10 @@ class Search:
         if any((f.code, f.after) == (same_padding.CODE, "limit") for f in findings):
             as_same = replace(options, assume={**options.assume, same_padding.CODE: "same"})
             if self._succeeds(request, as_same):
-                return (*_flags(request), "--assume", f"{same_padding.CODE}=same")
+                return (*shape_flags(request), "--assume", f"{same_padding.CODE}=same")
         may_loop = request.batch is not None and not options.loop_batch
         if may_loop and self._succeeds(request, replace(options, loop_batch=True)):
-            return (*_flags(request), "--loop-batch")
+            return (*shape_flags(request), "--loop-batch")
         lengths = [name for name in request.independent if name != request.batch]
         subsets = [[name] for name in request.independent] + ([lengths] if len(lengths) > 1 else [])
         subsets.sort(key=lambda names: request.batch in names)
@@ -177,7 +177,7 @@ class Search:
             if traced and len(names) < len(request.independent):
                 smaller = request.fixing({name: request.axes[name].size for name in names})
                 if self._succeeds(smaller, options):
-                    return _flags(smaller)
+                    return shape_flags(smaller)
         return ()
 
     def _succeeds(self, request: Request, options: Options) -> bool:
@@ -222,7 +222,7 @@ def _readings(findings: list[Finding], assume: dict[str, str]) -> Iterator[dict[
                 yield assume | {f.id or "": f.choices[k] for f in group}
 
 
-def _flags(request: Request) -> tuple[str, ...]:
+def shape_flags(request: Request) -> tuple[str, ...]:
     pins = {name: axis.pin for name, axis in request.axes.items() if axis.pin}
     inputs = request.fixing(pins).bind().inputs
     shapes = (

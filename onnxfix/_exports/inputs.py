@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -14,12 +15,14 @@ from onnxfix._options import DimSpec
 from onnxfix._shapes.request import Request
 
 Column = tuple[int, ...]  # the size of one axis in each export
+COUNTED = r"(onnx::\w+_|(input|x)\.)?\d+"
 
 
 def number_alike(first: ir.Model, other: ir.Model) -> None:
     """TorchScript calls an unnamed output by a count of nodes, which may differ among exports."""
     for ours, theirs in zip(first.graph.outputs, other.graph.outputs, strict=False):
-        if ours.name != theirs.name and f"{ours.name}{theirs.name}".isdigit():
+        numbered = (re.fullmatch(COUNTED, value.name or "") for value in (ours, theirs))
+        if ours.name != theirs.name and all(numbered):
             for value in [value for value in all_values(other) if value.name == ours.name]:
                 value.name = f"{value.name}_inner"
             theirs.name = ours.name

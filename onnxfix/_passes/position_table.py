@@ -7,14 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfix._findings import Choices
 from onnxfix._passes import relative_shift
 from onnxfix._passes.base import Context, Pass
 from onnxfix._passes.flat_shift import ZeroEnds
+from onnxfix._passes.formulas import position_grid
 from onnxfix._rewrite.edits import Guard, Rewrite
-from onnxfix._rewrite.expr import ref
+from onnxfix._rewrite.expr import call, const, ref, reshape
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._shapes.facts import TableCut
 from onnxfix._sizes.algebra import Kind, Size
@@ -31,7 +33,8 @@ def plan(context: Context) -> Rewrite:
         origins = {analysis.operand(node, index).origin for index in (0, indexing.index)}
         if origins == {Origin.CONSTANT} and size != 1 and not size.has(Kind.FREE):
             shape = analysis.used_shape(node, indexing.index) or ()
-            _question_area(analysis, context.choices, node, shape)
+            if not _resize_grid(analysis, context.choices, rewrite, node):
+                _question_area(analysis, context.choices, node, shape)
     for node, cut in analysis.facts(TableCut).items():
         _question_area(analysis, context.choices, node, [Dim(cut.length)])
         size = analysis.solver.size(cut.length)
@@ -40,6 +43,34 @@ def plan(context: Context) -> Rewrite:
         elif size.number is None:
             rewrite.guards.append(Guard.at_most(size, cut.rows))
     return rewrite
+
+
+def _resize_grid(
+    analysis: ShapeAnalysis, choices: Choices, rewrite: Rewrite, node: ir.Node
+) -> bool:
+    """`Gather(table, [0, 1, ...])` for each cell of a map, after any class tokens."""
+    table, ids = analysis.operand(node, 0).stored, analysis.operand(node, 1).value
+    shape = analysis.shape(node.outputs[0]) or ()
+    if node.op_type != "Gather" or table is None or ids is None or len(table.shape) != 2:
+        return False
+    *tokens, cells = (rows := analysis.solver.structured(shape[-2])).parts or (rows,)
+    axes = {a: factor.size for a, factor in enumerate(cells.factors) if not factor.static}
+    in_order = np.array_equal(ids.ravel(), np.arange(table.shape.numpy()[0]))
+    if not (
+        in_order and position_grid.spans_a_map(analysis, axes) and all(t.static for t in tokens)
+    ):
+        return False
+    if choices.answer(CODE, node) or analysis.others.tell(cells.size):
+        return False
+    before, grid = np.split(np.asarray(table.numpy()), [rows.traced - cells.traced])
+    how = position_grid.INTERPOLATIONS[position_grid.ask(choices, node, axes)]
+    if choices.is_open(node, position_grid.TOPIC):
+        return False
+    grid = grid.reshape(*(factor.traced for factor in cells.factors), -1)
+    resized = reshape(position_grid.resized(grid, axes, how), [-1, grid.shape[-1]])
+    joined = call("Concat", const(before), resized, axis=0) if len(before) else resized
+    rewrite.edit(node).results[0] = reshape(joined, (dim.size for dim in shape))
+    return True
 
 
 def _cut_from_the_middle(

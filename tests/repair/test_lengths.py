@@ -121,8 +121,8 @@ def cut_near_both_ends(seq=3):
     ("build", "code"),
     [
         (flatten_into_gemm, "fixed-size"),
-        (position_grid, "folded-constant"),
-        (position_ids_over_a_grid, "position-table"),
+        (position_grid, "position-grid"),
+        (position_ids_over_a_grid, "position-grid"),
         (pyramid_pool, "adaptive-pool"),
         (window_function, "folded-constant"),
         (cut_near_both_ends, "ambiguous-cut"),

@@ -170,6 +170,7 @@ REQUESTS = {
 ALWAYS = {"rule-failed", "saved-shapes"}
 # These need more set-up, and have their cases in the other files of this folder.
 ELSEWHERE = {
+    "lone-window",
     "roll-up",
     "operand-type",
     "short-table",

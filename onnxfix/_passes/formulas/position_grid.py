@@ -16,7 +16,7 @@ from onnxfix._passes.formulas.lines import Axes
 from onnxfix._rewrite.expr import Expr, call, cast, const, reshape, sizes
 from onnxfix._shapes.analysis import ShapeAnalysis
 
-CODE = "position-grid"
+CODE, TOPIC = "position-grid", "grid"
 INTERPOLATIONS: dict[str, dict[str, Any]] = {
     "bicubic": {"mode": "cubic"},
     "bilinear": {"mode": "linear"},
@@ -47,7 +47,7 @@ def ask(choices: Choices, node: ir.Node, axes: Axes) -> str:
         f"a learned table fits a grid of {cells} cells only; if the source resizes it,"
         f" say how, as with --assume {CODE}=bicubic"
     )
-    return choices.ask(CODE, node, message, list(INTERPOLATIONS))
+    return choices.ask(CODE, node, message, list(INTERPOLATIONS), topic=TOPIC)
 
 
 def resized(grid: np.ndarray, axes: Axes, attributes: Mapping[str, Any]) -> Expr:

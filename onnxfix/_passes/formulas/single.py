@@ -134,6 +134,8 @@ def _grid(use: Use, array: np.ndarray, dims: Shape) -> Expr | None:
     grid = without_copies(array.reshape([leaf.traced for leaf in leaves]))
     axes = {a: leaf.size for a, leaf in enumerate(leaves) if not leaf.static and grid.shape[a] > 1}
     expr = _formula(use, grid, axes) if axes else const(grid)
+    if expr is None and not any(leaf.parts for leaf in leaves):
+        expr = _learned_grid(use, grid, axes)
     in_product = [bool(dim.factors) for dim in dims for _ in dim.factors or (dim,)]
     if expr is None and any(in_product) and not any(in_product[axis] for axis in axes):
         kept = [leaf if grid.shape[a] > 1 else Dim.of(1) for a, leaf in enumerate(leaves)]
@@ -196,20 +198,22 @@ def _formula(use: Use, grid: np.ndarray, axes: dict[int, Size]) -> Expr | None:
     elif (masks := window_masks.mask(grid, axes, shifts(use.analysis))) is not None:
         expr, use.kinds["the mask of shifted windows"] = masks[0], None
         use.guards += masks[1]
-    return expr or _learned_grid(use, grid, axes)
+    return expr
 
 
 def _learned_grid(use: Use, grid: np.ndarray, axes: dict[int, Size]) -> Expr | None:
     """With one free axis it may as well be a table by position, so there the user must say so."""
     added = use.node.op_type in ("Add", "Sum", "Concat") and grid.dtype.kind == "f"
     added |= _quantized_by(use) is not None and grid.dtype.kind in "iu"
-    has_only_channels = sum(count > 1 for count in grid.shape) <= len(axes) + 1
-    meant = len(axes) == 2 or use.choices.answer(position_grid.CODE, use.node)
+    has_only_channels = sum(count > 1 for count in grid.shape) <= 3
+    meant = len(axes) == 2 or use.choices.answer(position_grid.CODE, use.node, position_grid.TOPIC)
     if use.checked or not (added and has_only_channels and meant):
         return None
-    if not position_grid.spans_a_map(use.analysis, axes):
+    if not position_grid.spans_a_map(use.analysis, axes) or len(np.unique(grid)) < 3:
         return None
     how = position_grid.ask(use.choices, use.node, axes)
+    if use.choices.is_open(use.node, position_grid.TOPIC):
+        raise NoFormulaError("it is a learned grid")
     use.kinds["a learned grid"] = None
     return position_grid.resized(grid, axes, position_grid.INTERPOLATIONS[how])
 

@@ -40,11 +40,21 @@ def mask(array: np.ndarray, axes: Axes, shifts: Iterable[Shift]) -> tuple[Expr, 
 def _tail(array: np.ndarray, axes: Axes, axis: int, shift: Shift) -> int:
     """The entries that the last window has along the axis, if it is divided as `shift` says."""
     size = axes[axis]
-    if is_same_stage(size, shift.size):  # each cell has the number of its region
-        rows = np.moveaxis(array, axis, 0).reshape(size.traced, -1)
-        borders = size.traced - 1 - np.flatnonzero((rows[1:] != rows[:-1]).any(axis=1))
-        return shift.window * ({*borders} - {shift.window} == {shift.count})
-    if not is_same_stage(size * shift.window, shift.size) or max(axes) >= array.ndim - 2:
+    if is_same_stage(size, shift.size):
+        return shift.window * _has_regions(np.moveaxis(array, axis, 0), shift)
+    if not is_same_stage(size * shift.window, shift.size) or axis == array.ndim - 1:
         return 0
+    if array.shape[axis + 1] == shift.window and axis + 1 not in axes:
+        cells = np.moveaxis(array, (axis, axis + 1), (0, 1))
+        if _has_regions(cells, shift):
+            return 1
     apart = corner(np.flip(array, axis), axes) != corner(array, axes)
-    return int(np.isclose(apart[..., 0, :].mean(), shift.count / shift.window))
+    has_pairs = max(axes) < array.ndim - 2 and array.shape[-1] == array.shape[-2]
+    return int(has_pairs and np.isclose(apart[..., 0, :].mean(), shift.count / shift.window))
+
+
+def _has_regions(cells: np.ndarray, shift: Shift) -> bool:
+    """Whether the values change only where the last window starts, and where the moved cells do."""
+    rows = cells.reshape(shift.size.traced, -1)
+    borders = len(rows) - 1 - np.flatnonzero((rows[1:] != rows[:-1]).any(axis=1))
+    return {*borders} - {shift.window} == {shift.count}

@@ -70,6 +70,18 @@ def are_areas(op: Site, shape: Shape, group: list[Dim], start: int, edges: Seque
     return is_flat and inside[0] < border and not by_rows
 
 
+def with_areas_joined(
+    analysis: ShapeAnalysis, leaves: list[Dim], edges: Sequence[int]
+) -> list[Dim]:
+    """The factors, with the height and width of a map in place of areas that are joined again."""
+    for made in (made for made in all_cuts(analysis) if made.is_area):
+        areas = list(map(analysis.solver.resolve, made.pieces))
+        for k in (k for k in range(len(leaves) - 1) if leaves[k : k + 2] == areas):
+            if merged(leaves[: k + 1]).traced not in edges:
+                return [*leaves[:k], *analysis.solver.resolve(made.whole).factors, *leaves[k + 2 :]]
+    return leaves
+
+
 def _is_batch(op: Site, size: Size) -> bool:
     batch = op.analysis.reading.batch
     return batch is not None and bool(batch.atoms & size.atoms)

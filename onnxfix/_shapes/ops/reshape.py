@@ -96,7 +96,7 @@ def _follow_strides(op: Site, shape: Shape, stored: list[Size], target: list[int
         leaves = [piece for leaf in leaves for piece in _with_unit_apart(leaf)]
     axes: list[list[Dim]] = [[] for _ in target]
     edges = list(itertools.accumulate(target, lambda a, b: a * b, initial=1))
-    start, group = 1, []
+    start, group, leaves = 1, [], pieces.with_areas_joined(op.analysis, leaves, edges)
     strided = [leaf for leaf in leaves if leaf.traced > 1]
     for leaf, following in itertools.zip_longest(strided, strided[1:]):
         group.append(leaf)

@@ -77,9 +77,12 @@ def _by_sizes(op: Site, chosen: list[int], axes: list[Lane | Dim]) -> None:
 
 
 def _settle(op: Site, axis: int, length: Dim) -> None:
-    if not op.solver.size(length.size).has(Kind.MAYBE_BAKED):
-        return
     source, traced = op.shape(0)[axis].size, length.traced
+    if not (settled := op.solver.size(length.size)).has(Kind.MAYBE_BAKED):
+        others, covered = op.analysis.others, _covered(source, settled)
+        if others and covered is not None and not others.tell(covered - settled):
+            _ask(op, axis, length, {str(settled): settled}, str(settled))
+        return
     related = op.analysis.candidates(traced)
     if not related and not source.has(Kind.FREE):
         op.fix(length)
@@ -98,16 +101,20 @@ def _settle(op: Site, axis: int, length: Dim) -> None:
     # Resizing an input to the size that it has is preprocessing, and so may be meant as written.
     likely = [n for n, size in options.items() if size in related and source.has(Kind.FREE)]
     telling = traced > SMALL and not (source.symbol and ratio == 1)
-    default = likely[0] if likely and telling else None
+    _ask(op, axis, length, options, likely[0] if likely and telling else None)
+
+
+def _ask(op: Site, axis: int, length: Dim, options: dict[str, Size], default: str | None) -> None:
+    source, choice = op.shape(0)[axis].size, next(iter(options))
     covered = _covered(source, options[default]) if default else None
     if default and covered is not None:
-        options |= {str(covered): covered, readings.LIMIT: options[default]}
-        default = readings.LIMIT
-    choice = next(iter(options))
+        is_open = op.solver.size(length.size).has(Kind.MAYBE_BAKED)
+        options |= {str(covered): covered} if is_open else {}
+        options[readings.LIMIT], default = options[default], readings.LIMIT
     if len(options) > 1:
-        message = f"axis {axis} is resized from {source} to {traced}, and no consumer says why"
+        text = f"axis {axis} is resized from {source} to {length.traced}, and no consumer says why"
         choice = op.choices.ask(
-            "resize-target", op.node, message, list(options), default=default, topic=f"axis{axis}"
+            "resize-target", op.node, text, list(options), default=default, topic=f"axis{axis}"
         )
     op.equal(length, options[choice])
     if choice == readings.LIMIT and covered is not None:
