@@ -122,7 +122,7 @@ def cut_near_both_ends(seq=3):
     [
         (flatten_into_gemm, "fixed-size"),
         (position_grid, "position-grid"),
-        (position_ids_over_a_grid, "position-grid"),
+        (position_ids_over_a_grid, "position-table"),
         (pyramid_pool, "adaptive-pool"),
         (window_function, "folded-constant"),
         (cut_near_both_ends, "ambiguous-cut"),
