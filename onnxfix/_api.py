@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, TypeVar, overload
 
 import onnx
+from typing_extensions import Unpack
 
 from onnxfix import _driver
 from onnxfix._errors import InputError
@@ -25,8 +26,8 @@ def repair(model: Any, **options: Unpack[Keywords]) -> Any:
     """Return a repaired copy of `model`.
 
     Args:
-        model: A `ModelProto`, an `ir.Model` or an `ONNXProgram`, which gives the same type
-            back; or a path, which gives a `ModelProto`.
+        model: A `ModelProto`, its bytes, an `ir.Model` or an `ONNXProgram`, which gives the
+            same type back; or a path, which gives a `ModelProto`.
         **options: `shapes={"x": ["batch", 3, "16*h", 224]}` or `{"x": {0: "batch"}}` says what
             the inputs should accept. Without it, every axis that is declared dynamic is made to
             work, and a static model gets a free batch. docs/reference.md lists the others.

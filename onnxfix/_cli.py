@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
-from onnxfix import __version__, _options
+from onnxfix import __version__, _flags, _options
 from onnxfix._budget import Budget
 from onnxfix._errors import InputError, OptionError
 from onnxfix._progress import spinner
@@ -33,10 +33,9 @@ examples:
 
 exit status: 0 written (--check: no faults), 1 refused (--check: faults), 2 bad input"""
 LISTS = {
-    "shapes": ("--shape", _options.parse_shape),
-    "ranges": ("--range", _options.parse_range),
-    "traced": ("--traced", _options.parse_traced),
-    "assume": ("--assume", _options.parse_assume),
+    "ranges": ("--range", _flags.parse_range),
+    "traced": ("--traced", _flags.parse_traced),
+    "assume": ("--assume", _flags.parse_assume),
 }
 
 
@@ -69,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
         dest="shapes",
         action="append",
         metavar="NAME:D0,D1,...",
-        help="the shape an input should accept; each dim a number, a name, 16*h or past+1",
+        help="the shape an input should accept; each dim a number, a name, -1, 16*h or past+1",
     )
     add(
         "--axis",
@@ -109,6 +108,11 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="as a last resort, run the model once for each row",
     )
+
+    add = parser.add_argument_group("deployment").add_argument
+    add("--batch-first", action="store_true", help="put the batch alone on every axis 0")
+    add("--portable", action="store_true", help="remove decidable Ifs, sequences and ZipMap")
+    add("--triton-config", metavar="FILE.pbtxt", help="write Triton's model configuration")
     add("--ir-version", type=int, metavar="N", help="lower the IR version, for an older runtime")
 
     add = parser.add_argument_group("checks").add_argument
@@ -145,6 +149,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("output").add_argument
     add("--report", metavar="FILE.json", help="also write the report as JSON; - is standard output")
+    add("--html", metavar="FILE.html", help="also write the report as a page, with pictures")
     add("-q", "--quiet", action="store_true", help="print only refusals and errors")
     add("-v", "--verbose", action="store_true", help="list every finding and pass")
     return parser
@@ -152,7 +157,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        arguments = _parser().parse_intermixed_args(argv)
+        arguments = _parser().parse_intermixed_args(_joined(sys.argv[1:] if argv is None else argv))
         with _interruptible(), _rare_collections():
             return _run(arguments, _read_options(arguments))
     except OptionError as error:
@@ -167,6 +172,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
+def _joined(words: Sequence[str]) -> list[str]:
+    """argparse would take the value in `--shape -1,3` for a flag."""
+    joined: list[str] = []
+    for word in words:
+        if joined[-1:] == ["--shape"] and word.startswith("-1"):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
+
+
 def _complain(message: str) -> None:
     print(f"onnxfix: {plain(message)}", file=sys.stderr)
 
@@ -176,13 +192,17 @@ def _read_options(arguments: argparse.Namespace) -> _options.Options:
         raise InputError("give either OUT, to repair the model, or --check (see onnxfix --help)")
     keywords = {n: v for n, v in vars(arguments).items() if n in _options.Keywords.__annotations__}
     for name, (flag, parse) in LISTS.items():
-        keywords[name] = _options.collect(flag, map(parse, keywords[name] or ()))
-    keywords["axis"] = _options.parse_axes(arguments.axis or ())
+        keywords[name] = _flags.collect(flag, map(parse, keywords[name] or ()))
+    shapes = (pair for text in arguments.shapes or () for pair in _flags.parse_shapes(text))
+    keywords["shapes"] = _flags.collect("--shape", shapes)
+    keywords["axis"] = _flags.parse_axes(arguments.axis or ())
     others: tuple[str | None, ...] = (
         arguments.source,
         arguments.destination,
         *(arguments.inputs or ()),
         *(arguments.expect or ()),
+        arguments.triton_config,
+        arguments.html,
     )
     others += (arguments.destination and f"{arguments.destination}.data",)
     if arguments.report and os.path.realpath(arguments.report) in (

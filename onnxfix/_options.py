@@ -9,28 +9,28 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, TypedDict, TypeVar
+from typing import Any, Literal, TypedDict
 
 from onnxfix._budget import Budget
 from onnxfix._errors import InputError, OptionError
 
-DimSpec = int | str
+DimSpec = int | str | None  # None, -1 and "?" leave the name of a free axis to onnxfix
 ShapeSpec = Sequence[DimSpec] | Mapping[int, DimSpec]
 Arrays = Mapping[str, Any] | str | os.PathLike[str]
 Range = tuple[int, int | None]  # None leaves the upper end open
 Reference = Callable[[dict[str, Any]], Any]
-K = TypeVar("K")
-T = TypeVar("T")
 
 LARGEST = 2**62
-_NUMBER = r"[0-9]{1,18}"
+ONLY_INPUT = ""  # in place of its name
+ANY = "?"
+NUMBER = r"[0-9]{1,18}"
 _NAME = r"[^\W\d][\w.]*"
 
 
 class Keywords(TypedDict, total=False):
     """The keyword arguments of `repair`; docs/reference.md explains each."""
 
-    shapes: Mapping[str, ShapeSpec] | None
+    shapes: Mapping[str, ShapeSpec] | Sequence[DimSpec] | None
     axis: Mapping[str, Mapping[int, DimSpec]] | None
     also: Sequence[Any] | None
     ranges: Mapping[str, Range] | None
@@ -40,6 +40,10 @@ class Keywords(TypedDict, total=False):
     require: Literal["verified"] | None
     keep_static: bool
     loop_batch: bool
+    batch_first: bool
+    portable: bool
+    triton_config: str | os.PathLike[str] | None
+    html: str | os.PathLike[str] | None
     inputs: Arrays | Sequence[Arrays] | None
     expect: Arrays | Sequence[Arrays] | None
     reference: Reference | None
@@ -80,6 +84,10 @@ class Options:
     require: str | None = None
     keep_static: bool = False
     loop_batch: bool = False
+    batch_first: bool = False
+    portable: bool = False
+    triton_config: str | os.PathLike[str] | None = None
+    html: str | os.PathLike[str] | None = None
     inputs: Arrays | Sequence[Arrays] | None = None
     expect: Arrays | Sequence[Arrays] | None = None
     reference: Reference | None = None
@@ -109,6 +117,9 @@ class Options:
             _check_option(
                 name, isinstance(value, numbers.Real) and float(value) > 0, "must be above 0"
             )
+        shapes = given.get("shapes")
+        if isinstance(shapes, list | tuple) and all(isinstance(d, DimSpec) for d in shapes):
+            given["shapes"] = {ONLY_INPUT: shapes}
         if isinstance(given.get("custom_ops"), str | os.PathLike):
             given["custom_ops"] = [given["custom_ops"]]
         if not isinstance(given.get("also", ()), list | tuple):
@@ -125,7 +136,7 @@ class Options:
         _check_option("axis", by_index, "must give a dict of dims, by index, for each pattern")
         for name, bounds in self.ranges.items():
             message = f"the range of {name!r} must be two sizes, the smaller first"
-            _check(_is_range(bounds), message)
+            _check(is_range(bounds), message)
         for name, size in self.traced.items():
             _check(is_size(size), f"the traced size of {name!r} must be 1 or more")
         for name in ("rtol", "atol"):
@@ -146,6 +157,9 @@ class Options:
             isinstance(path, str | os.PathLike) for path in self.custom_ops
         )
         _check_option("custom_ops", paths, "must be a list of paths")
+        for name in ("triton_config", "html"):
+            is_path = isinstance(getattr(self, name), str | os.PathLike | None)
+            _check_option(name, is_path, "must be a path")
         version = self.ir_version
         known = version is None or (is_size(version) and version >= 3)
         _check_option("ir_version", known, "starts at 3")
@@ -166,7 +180,7 @@ def is_size(value: object) -> bool:
     return whole and 1 <= int(value) < LARGEST  # type: ignore[call-overload]
 
 
-def _is_range(bounds: object) -> bool:
+def is_range(bounds: object) -> bool:
     if not isinstance(bounds, Sequence) or len(bounds) != 2:
         return False
     low, high = bounds
@@ -184,12 +198,12 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
 def parse_dim(spec: object) -> int | Multiple:
     """A number, a name, or a multiple such as `16*h`. A sum is the name of an axis of its own."""
     text = spec.strip() if isinstance(spec, str) else ""
-    number = int(text) if re.fullmatch(_NUMBER, text) else spec
+    number = int(text) if re.fullmatch(NUMBER, text) else spec
     if is_size(number):
         return int(number)  # type: ignore[call-overload]
     forms = (
-        rf"(?:(?P<k>{_NUMBER})\s*\*\s*)?(?P<n>{_NAME})",
-        rf"(?P<n>{_NAME})\s*\*\s*(?P<k>{_NUMBER})",
+        rf"(?:(?P<k>{NUMBER})\s*\*\s*)?(?P<n>{_NAME})",
+        rf"(?P<n>{_NAME})\s*\*\s*(?P<k>{NUMBER})",
     )
     for form in forms:
         if (match := re.fullmatch(form, text)) and int(match["k"] or 1):
@@ -204,52 +218,6 @@ def parse_dim(spec: object) -> int | Multiple:
     )
 
 
-def parse_shape(text: str) -> tuple[str, list[DimSpec]]:
-    """`NAME:D0,D1,...`. The name may hold colons."""
-    name, colon, dims = text.rpartition(":")
-    if not (name and colon):
-        raise InputError(f"--shape {text!r}: write NAME:D0,D1,... such as x:batch,3,224,224")
-    parsed = [parse_dim(dim) for dim in dims.split(",")] if dims.strip() else []
-    return name, [dim if isinstance(dim, int) else str(dim) for dim in parsed]
-
-
-def parse_axes(texts: Iterable[str]) -> dict[str, dict[int, DimSpec]]:
-    """Each `PATTERN:INDEX=DIM`. The pattern may hold colons."""
-    found: dict[str, list[tuple[int, DimSpec]]] = {}
-    for text in texts:
-        if not (match := re.fullmatch(rf"(.+):\s*(-?{_NUMBER})\s*=(.+)", text, re.DOTALL)):
-            raise InputError(f"--axis {text!r}: write PATTERN:INDEX=DIM, such as 'past.*:2=past'")
-        dim = parse_dim(match[3])
-        dims = found.setdefault(match[1], [])
-        dims.append((int(match[2]), dim if isinstance(dim, int) else str(dim)))
-    return {pattern: collect(f"--axis {pattern}", dims) for pattern, dims in found.items()}
-
-
-def parse_range(text: str) -> tuple[str, Range]:
-    match = re.fullmatch(rf"(.+)=\s*({_NUMBER})\s*\.\.\s*({_NUMBER})?\s*", text, re.DOTALL)
-    bounds = match and (int(match[2]), int(match[3]) if match[3] else None)
-    if not match or not bounds or not _is_range(bounds):
-        raise InputError(f"--range {text!r}: write NAME=LO..HI with LO <= HI, such as h=1..8")
-    return match[1].strip(), bounds
-
-
-def parse_traced(text: str) -> tuple[str, int]:
-    match = re.fullmatch(rf"(.+)=\s*({_NUMBER})\s*", text, re.DOTALL)
-    if not match or not int(match[2]):
-        raise InputError(f"--traced {text!r}: write NAME=N with N of 1 or more, such as seq=128")
-    return match[1].strip(), int(match[2])
-
-
-def parse_assume(text: str) -> tuple[str, str]:
-    name, _, choice = text.rpartition("=")
-    if not (name and choice):
-        raise InputError(f"--assume {text!r}: write ID=CHOICE, as the refusal lists them")
-    return name, choice
-
-
-def collect(flag: str, pairs: Iterable[tuple[K, T]]) -> dict[K, T]:
-    found: dict[K, T] = {}
-    for name, value in pairs:
-        if found.setdefault(name, value) != value:
-            raise InputError(f"{flag} is given twice for {name!r}, with different values")
-    return found
+def is_anonymous(spec: object) -> bool:
+    """Whether a dim frees an axis, and leaves its name to onnxfix."""
+    return spec is None or (isinstance(spec, int | str) and str(spec).strip() in ("-1", ANY))

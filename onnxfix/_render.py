@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import shlex
-from collections.abc import Iterator
+import subprocess
+from collections.abc import Iterator, Sequence
 
 from onnxfix._results import Axis, Finding, PassRun, Results, listed
 
@@ -19,6 +21,7 @@ STYLES = {
     "inferred": "bold yellow",
     "unchecked": "bold red",
 }
+STATUSES = ("refused", "found", "suspect", "fixed", "assumed", "note")  # the gravest first
 LONGEST = 300
 STILL_STATIC = "fixed-batch"
 
@@ -34,8 +37,8 @@ def lines(report: Results, verbose: bool = False) -> Iterator[Line]:
 
 
 def _lines(report: Results, verbose: bool) -> Iterator[Line]:
-    yield [(_headline(report), "bold")]
-    for status in ("refused", "found", "suspect", "fixed", "assumed", "note"):
+    yield [(headline(report), "bold")]
+    for status in STATUSES:
         groups: dict[object, list[Finding]] = {}
         for finding in (f for f in report.findings if f.status == status):
             # Questions that were answered otherwise get a line of their own, with its flag.
@@ -48,7 +51,7 @@ def _lines(report: Results, verbose: bool) -> Iterator[Line]:
     if report.axes and report.outcome == "faulty":
         yield [("After a repair:", "bold")]
     for axis in report.axes:
-        yield _axis(axis)
+        yield axis_line(axis)
     if report.outcome == "repaired" or (verbose and report.outputs):
         for title, values in (("inputs", report.inputs), ("outputs", report.outputs)):
             shown = [
@@ -56,11 +59,21 @@ def _lines(report: Results, verbose: bool) -> Iterator[Line]:
                 for name, dims in values.items()
             ]
             yield [(f"  {title:9} ", "dim"), (_short(", ".join(shown), verbose), "")]
+    if report.trtexec:
+        yield [(f"  {'trtexec':9} ", "dim"), (shell_words(report.trtexec), "")]
+    if report.keywords:
+        keywords = ", ".join(f"{name}={value!r}" for name, value in report.keywords.items())
+        yield [("  In Python, this succeeds with ", "dim"), (keywords, "")]
     if report.suggestion:
-        yield [("  This succeeds: ", "bold"), (shlex.join(report.suggestion), "")]
+        yield [("  This succeeds: ", "bold"), (shell_words(report.suggestion), "")]
 
 
-def _headline(report: Results) -> str:
+def shell_words(words: Sequence[str]) -> str:
+    """Quoted for this system's shell. cmd.exe would keep single quotes."""
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def headline(report: Results) -> str:
     count = len(report.faults)
     if report.outcome == "faulty" and all(f.code == "cannot-run" for f in report.faults):
         return "The model could not be checked."
@@ -115,7 +128,7 @@ def _pass(run: PassRun) -> Line:
     ]
 
 
-def _axis(axis: Axis) -> Line:
+def axis_line(axis: Axis) -> Line:
     name = axis.name + (" (the batch)" if axis.batch and axis.name != "batch" else "")
     return [
         (f"  {axis.evidence:9} ", STYLES[axis.evidence]),

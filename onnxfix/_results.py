@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 Status = Literal["fixed", "found", "refused", "suspect", "assumed", "note"]
 Evidence = Literal["verified", "inferred", "unchecked"]
@@ -69,6 +69,7 @@ class Axis:
     compared: tuple[int, ...] = ()  # the sizes at which values were held against those answers
     untried: tuple[int, ...] = ()  # the ends of its range that the budget did not allow
     reason: str | None = None  # why it is only inferred
+    range: tuple[int, int | None] | None = None  # as it was asked for
 
     def accepts(self, size: int) -> bool:
         return self.limits.accepts(size)
@@ -94,6 +95,8 @@ class Results:
     outputs: dict[str, Dims | None] = field(default_factory=dict)
     suggestion: tuple[str, ...] = ()  # flags with which a refused repair succeeds
     passes: tuple[PassRun, ...] = ()
+    keywords: dict[str, Any] = field(default_factory=dict)  # the suggestion, for `repair`
+    trtexec: tuple[str, ...] = ()  # its flags for the ranges that were asked for
 
     @property
     def faults(self) -> tuple[Finding, ...]:

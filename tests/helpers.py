@@ -5,6 +5,7 @@ sizes, and must then answer as the same function does at others.
 """
 
 import inspect
+import os
 
 import numpy as np
 import onnx
@@ -77,6 +78,13 @@ def run(model, arrays, optimize=False):
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return ort.InferenceSession(source, options).run(None, arrays)
+
+
+def run_in_openvino(model, arrays):
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+    core, settings = pytest.importorskip("openvino").Core(), {"INFERENCE_PRECISION_HINT": "f32"}
+    compiled = core.compile_model(core.read_model(model.SerializeToString()), "CPU", settings)
+    return list(compiled(arrays).values())
 
 
 def assert_answers(model, arrays, expected, tolerance=1e-4):

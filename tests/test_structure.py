@@ -14,6 +14,7 @@ LAYERS = [
     "_passes",
     "_verify",
     "_exports",
+    "_deploy",
     "_driver",
     "torch",
     "_api",

@@ -35,7 +35,7 @@ def _verdicts(cases: Sequence[Case]) -> str:
     counts = Counter((c.mode, c.ask, c.outcome.evidence, c.outcome.verdict) for c in cases)
     rows = []
     for kind in itertools.product(MODES, dict.fromkeys(ASKS), ("verified", "inferred", "-")):
-        row = [counts[*kind, verdict] for verdict in VERDICTS]
+        row = [counts[(*kind, verdict)] for verdict in VERDICTS]
         if any(row):
             rows.append([*kind, sum(row), *row])
     return _table(["mode", "given", "evidence", "programs", *VERDICTS], rows)

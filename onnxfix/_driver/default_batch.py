@@ -30,7 +30,7 @@ def free(search: Search, check_only: bool) -> Delivery | Finding:
             return search.deliver(request)
         except RefusalError as refusal:
             node, why = refusal.findings[0].node, refusal.findings[0].message
-            advice = "--loop-batch frees it" if "--loop-batch" in search.suggest(request) else None
+            advice = "--loop-batch frees it" if "loop_batch" in search.suggest(request) else None
     return Finding("fixed-batch", node, "note", f"the batch stays fixed: {why}", advice=advice)
 
 

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-import json
+import functools
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxfix._driver import followers
+from onnxfix._deploy import trtexec
+from onnxfix._driver import followers, metadata
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.search import Delivery
 from onnxfix._findings import RefusalError, settled
 from onnxfix._graphs import dims_of, last_node, real_inputs
-from onnxfix._passes import Stage, inline_functions
+from onnxfix._options import Range
+from onnxfix._passes import Stage, inline_functions, stale_annotation
 from onnxfix._report import Report
-from onnxfix._results import Axis, Limits
+from onnxfix._results import Axis, Finding, Limits
 from onnxfix._rewrite.saved_shapes import transferred
 from onnxfix._verify.failures import check_failed
-
-METADATA_KEY, METADATA_VERSION = "onnxfix", 1
 
 
 def pin_axes(delivery: Delivery) -> Delivery:
@@ -30,13 +31,23 @@ def pin_axes(delivery: Delivery) -> Delivery:
     loop.goal = dataclasses.replace(loop.goal, request=followers.fixing(request, pins))
     loop.start_checks(loop.goal.request, "the free model, at the fixed size")
     loop.run(Stage.PIN)
-    if loop.baseline and (complaint := loop.baseline.last_complaint(loop.job, loop.model)):
-        raise RefusalError([check_failed(last_node(loop.model), complaint)], loop.runs)
+    _meet_checker(loop)
     axes = (
         dataclasses.replace(a, limits=Limits(pins[a.name], pins[a.name])) if a.name in pins else a
         for a in delivery.axes
     )
     return Delivery(loop, tuple(axes))
+
+
+def annotate(loop: PassLoop) -> None:
+    """Write the shapes again, after a late change."""
+    loop.apply([stale_annotation.PASS])
+    _meet_checker(loop)
+
+
+def _meet_checker(loop: PassLoop) -> None:
+    if loop.baseline and (complaint := loop.baseline.last_complaint(loop.job, loop.model)):
+        raise RefusalError([check_failed(last_node(loop.model), complaint)], loop.runs)
 
 
 def finish(original: ir.Model, start: PassLoop, delivery: Delivery) -> tuple[ir.Model, Report]:
@@ -51,13 +62,15 @@ def finish(original: ir.Model, start: PassLoop, delivery: Delivery) -> tuple[ir.
         loop.runs = [run for run in loop.runs if run.name != inline_functions.PASS.name]
     elif original.functions:
         findings.append(inline_functions.note())
+    _describe_changes(model, findings)
+    findings += metadata.refresh(original, model)
     for node in (node for node in model.graph.all_nodes() if node.name in loop.labels):
         node.name = None
     inputs = {value.name or "": dims_of(value) for value in real_inputs(model)}
     outputs = {value.name or "": dims_of(value) for value in model.graph.outputs}
-    report = Report(
-        "unchanged", tuple(findings), delivery.axes, inputs, outputs, (), tuple(loop.runs)
-    )
+    axes = tuple(map(functools.partial(_with_range, loop.goal.options.ranges), delivery.axes))
+    report = Report("unchanged", tuple(findings), axes, inputs, outputs, passes=tuple(loop.runs))
+    report = dataclasses.replace(report, trtexec=trtexec.flags(loop.goal.request, axes))
     freed = any(not axis.declared or axis.pin for axis in loop.goal.request.axes.values())
     narrowed = any(
         isinstance(new, int) and not isinstance(old, int)
@@ -66,15 +79,30 @@ def finish(original: ir.Model, start: PassLoop, delivery: Delivery) -> tuple[ir.
     )
     if report.faults or freed or narrowed or edited:
         report = dataclasses.replace(report, outcome="repaired")
-    if report.outcome == "repaired" or METADATA_KEY not in model.metadata_props:
-        record(model, delivery.axes)
+    if (
+        report.outcome == "repaired"
+        or loop.goal.options.ranges
+        or metadata.KEY not in model.metadata_props
+    ):
+        metadata.record(model, axes)
     return model, report
 
 
-def record(model: ir.Model, axes: tuple[Axis, ...]) -> None:
-    """Leave the limits in the model, for whoever gets it without the report."""
-    entries = [
-        {"name": axis.name, "evidence": axis.evidence, "limits": dataclasses.asdict(axis.limits)}
-        for axis in axes
-    ]
-    model.metadata_props[METADATA_KEY] = json.dumps({"version": METADATA_VERSION, "axes": entries})
+def _with_range(ranges: Mapping[str, Range], axis: Axis) -> Axis:
+    low, high = ranges.get(axis.name, (None, None))
+    return axis if low is None else dataclasses.replace(axis, range=(int(low), high and int(high)))
+
+
+def _describe_changes(model: ir.Model, findings: Sequence[Finding]) -> None:
+    """Say in each changed node what was done to it, where Netron shows it."""
+    nodes = {node.name: node for node in model.graph.all_nodes()}
+    for finding in findings:
+        if (
+            finding.status == "fixed"
+            and finding.node in nodes
+            and finding.code != "stale-annotation"
+        ):
+            change = " -> ".join(filter(None, (finding.before, finding.after)))
+            text = f"onnxfix, {finding.code}: {finding.message}{': ' * bool(change)}{change}"
+            node = nodes[finding.node]
+            node.doc_string = "\n".join(filter(None, (node.doc_string, text)))

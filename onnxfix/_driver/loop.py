@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -27,6 +27,8 @@ from onnxfix._verify import expressions
 from onnxfix._verify.baseline import ORIGINAL, BaselineRun, Verdict, check_early_pass
 from onnxfix._verify.failures import check_failed
 from onnxfix._verify.job import Job
+
+Check = Callable[[ir.Model], Verdict]
 
 
 @dataclass(frozen=True)
@@ -104,9 +106,16 @@ class PassLoop:
             self.apply(group, request, repairing=stage is Stage.SIZES)
 
     def apply(
-        self, passes: Sequence[Pass], request: Request | None = None, repairing: bool = False
+        self,
+        passes: Sequence[Pass],
+        request: Request | None = None,
+        repairing: bool = False,
+        check: Check | None = None,
     ) -> None:
-        """Plan `passes` from one analysis, and then apply and check each in turn."""
+        """Plan `passes` from one analysis, and then apply and check each in turn.
+
+        A pass that rearranges the inputs or outputs brings a `check` of its own.
+        """
         plan = self.plan(passes, request, repairing)
         if plan.refusals:
             raise RefusalError([*plan.refusals, *unwritten(plan.fixes)], self.runs)
@@ -115,9 +124,9 @@ class PassLoop:
             ""
         ]:
             self.apply([opset.raising_to(needed)])
-            return self.apply(passes, request, repairing)
+            return self.apply(passes, request, repairing, check)
         for step in steps:
-            self._check(step)
+            self._check(step, check)
             self.model = step.after
             self.edited |= step.pass_.changes_nodes
             self.trusted &= step.pass_.preserves_values
@@ -185,9 +194,11 @@ class PassLoop:
             model = after
         return steps
 
-    def _check(self, step: _Step) -> None:
+    def _check(self, step: _Step, check: Check | None) -> None:
         if not self.job.options.verify:
             self.runs.append(PassRun(step.pass_.name, None))
+        elif check is not None:
+            _record(self.runs, step, check(step.after))
         elif self.baseline is None:
             self._waiting.append(step)
         else:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxfix._driver.layouts import is_lone_image
 from onnxfix._errors import InputError
 from onnxfix._graphs import dims_of, real_inputs
-from onnxfix._options import Multiple, Options, ShapeSpec, parse_dim, unknown
+from onnxfix._options import DimSpec, Multiple, Options, ShapeSpec, parse_dim, unknown
 from onnxfix._results import Dims, listed
 from onnxfix._shapes.request import FreeAxis, Request, Term
 from onnxfix._sizes.algebra import Kind, Size, Symbol
@@ -76,18 +76,22 @@ def _output(
 
 
 def dims_by_position(name: str, have: Dims | None, spec: ShapeSpec) -> dict[int, Term]:
+    return {axis: parse_dim(dim) for axis, dim in specs_by_position(name, have, spec).items()}
+
+
+def specs_by_position(name: str, have: Dims | None, spec: ShapeSpec) -> dict[int, DimSpec]:
     if isinstance(spec, Mapping):
         rank = len(have or ())
         for position in spec:
             if not isinstance(position, int) or not -rank <= position < rank:
                 raise InputError(f"{name!r} has {rank} axes, so it has no axis {position!r}")
-        return {position % rank: parse_dim(dim) for position, dim in spec.items()}
+        return {position % rank: dim for position, dim in spec.items()}
     if isinstance(spec, str) or not isinstance(spec, Collection):
         raise InputError(f"the shape of {name!r} must be a list of dims, or a dict by axis")
     if have is not None and len(spec) != len(have):
         shown = listed("?" if dim is None else dim for dim in have)
         raise InputError(f"{name!r} is {shown}: it takes {len(have)} dims, not {len(spec)}")
-    return dict(enumerate(map(parse_dim, spec)))
+    return dict(enumerate(spec))
 
 
 def _declared(dim: str | None, fallback: str) -> Multiple:

@@ -4,24 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import onnx_ir as ir
 
-from onnxfix._driver import default_batch, followers, further_export, handover, layouts, survey
+from onnxfix._driver import (
+    default_batch,
+    followers,
+    further_export,
+    handover,
+    layouts,
+    serving,
+    survey,
+)
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.request import read_request
-from onnxfix._driver.search import Delivery, Search, shape_flags
+from onnxfix._driver.search import Delivery, Search, keywords_for
 from onnxfix._errors import InputError
 from onnxfix._files import Document
 from onnxfix._findings import RefusalError, suspects, unwritten
+from onnxfix._flags import spell
 from onnxfix._graphs import dims_of, label
 from onnxfix._options import Options, unknown
 from onnxfix._passes import caller_rules, dropped_default, hidden_trace, same_padding
 from onnxfix._passes.base import Goal
 from onnxfix._passes.formulas import position_grid
+from onnxfix._render import shell_words
 from onnxfix._report import Report
 from onnxfix._results import Finding, Outcome
 from onnxfix._rewrite.tidy import name_everything
@@ -78,11 +88,12 @@ def _with_other_layout(original: ir.Model, loop: PassLoop, report: Report) -> Re
         return report
     name, options = next(iter(shapes)), replace(options, shapes={**options.shapes, **shapes})
     message = f"--shape has the channels of {name!r} at the other end than the model has them"
-    flags = shape_flags(request := read_request(original, options))
+    request, advice = read_request(original, options), shell_words(spell({"shapes": shapes}))
     model, again = _repair(original, loop.fork(request=request, options=options), False)
-    note = Finding("other-layout", None, "note", message, advice=f"write {shlex.join(flags)}")
-    suggestion = again.suggestion if model is None else flags
-    return replace(report, findings=(*report.findings, note), suggestion=suggestion)
+    note = Finding("other-layout", None, "note", message, advice=f"write {advice}")
+    keywords = again.keywords if model is None else keywords_for(request, options, again.findings)
+    findings = (*report.findings, note)
+    return replace(report, findings=findings, suggestion=spell(keywords), keywords=keywords)
 
 
 @contextlib.contextmanager
@@ -123,12 +134,15 @@ def _repair(
     try:
         delivered = delivery if isinstance(delivery, Delivery) else search.deliver(request)
         delivered.loop.findings += followers.notes(start.goal.request, delivered.loop.goal.request)
-        delivered = handover.pin_axes(delivered)
     except RefusalError as refusal:
         wanted = options.suggest and not (check_only or start.job.exports)
-        suggestion = search.suggest(request, refusal.findings) if wanted else ()
+        keywords = search.suggest(request, refusal.findings) if wanted else {}
         earlier = [*start.findings, *further_export.advise(refusal.findings, request, start.job)]
-        return None, refused_report(refusal, earlier, suggestion)
+        return None, refused_report(refusal, earlier, keywords)
+    try:
+        delivered = serving.prepare(delivered)
+    except RefusalError as refusal:
+        return None, refused_report(refusal, [*start.findings, *delivered.loop.findings])
     delivered.loop.findings += [delivery] if isinstance(delivery, Finding) else []
     delivered.loop.findings += _unasked(
         options, (*start.findings, *delivered.loop.findings), start.model
@@ -137,16 +151,18 @@ def _repair(
 
 
 def refused_report(
-    refusal: RefusalError, earlier: Sequence[Finding], suggestion: tuple[str, ...] = ()
+    refusal: RefusalError, earlier: Sequence[Finding], keywords: dict[str, Any] | None = None
 ) -> Report:
-    loop = "--loop-batch runs the model once for each row" if "--loop-batch" in suggestion else None
+    keywords = keywords or {}
+    loop = "--loop-batch runs the model once for each row" if "loop_batch" in keywords else None
     advised = (
         replace(f, advice=f.advice or loop or "keep the batch at its traced size")
         if f.status == "refused"
         else f
         for f in (*refusal.findings, *earlier)
     )
-    return Report("refused", unwritten(advised), suggestion=suggestion, passes=refusal.passes)
+    report = Report("refused", unwritten(advised), passes=refusal.passes)
+    return replace(report, suggestion=spell(keywords), keywords=keywords)
 
 
 def _unasked(options: Options, findings: Sequence[Finding], model: ir.Model) -> Iterator[Finding]:

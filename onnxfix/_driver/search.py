@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import onnx_ir as ir
 
@@ -16,6 +18,7 @@ from onnxfix._driver.strategies import finish, strategies
 from onnxfix._driver.survey import Survey
 from onnxfix._errors import InputError
 from onnxfix._findings import RefusalError, suspects
+from onnxfix._flags import spell_dim
 from onnxfix._graphs import last_node
 from onnxfix._options import Options
 from onnxfix._passes import fixed_size, same_padding
@@ -158,16 +161,15 @@ class Search:
             return Delivery(loop, axes)
         raise refusals[0]
 
-    def suggest(self, request: Request, findings: Sequence[Finding] = ()) -> tuple[str, ...]:
-        """Flags with which part of a refused request succeeds. Each is tried before it is named."""
+    def suggest(self, request: Request, findings: Sequence[Finding] = ()) -> dict[str, Any]:
+        """Options with which part of a refused request succeeds, as a trial has shown."""
         options, request = self.start.goal.options, followers.derive(self.start, request)
+        attempts = []
         if any((f.code, f.after) == (same_padding.CODE, "limit") for f in findings):
-            as_same = replace(options, assume={**options.assume, same_padding.CODE: "same"})
-            if self._succeeds(request, as_same):
-                return (*shape_flags(request), "--assume", f"{same_padding.CODE}=same")
-        may_loop = request.batch is not None and not options.loop_batch
-        if may_loop and self._succeeds(request, replace(options, loop_batch=True)):
-            return (*shape_flags(request), "--loop-batch")
+            as_same = {**options.assume, same_padding.CODE: "same"}
+            attempts.append((request, replace(options, assume=as_same)))
+        if request.batch is not None and not options.loop_batch:
+            attempts.append((request, replace(options, loop_batch=True)))
         lengths = [name for name in request.independent if name != request.batch]
         subsets = [[name] for name in request.independent] + ([lengths] if len(lengths) > 1 else [])
         subsets.sort(key=lambda names: request.batch in names)
@@ -175,17 +177,15 @@ class Search:
             axes = (request.axes[name] for name in names)
             traced = all(axis.traced and axis.maybe_traced <= {axis.traced} for axis in axes)
             if traced and len(names) < len(request.independent):
-                smaller = request.fixing({name: request.axes[name].size for name in names})
-                if self._succeeds(smaller, options):
-                    return shape_flags(smaller)
-        return ()
-
-    def _succeeds(self, request: Request, options: Options) -> bool:
-        self.start.job.progress("looking for what would succeed")
-        try:
-            return not suspects(self._try_strategies(request, options).loop.findings)
-        except RefusalError:
-            return False
+                sizes = {name: request.axes[name].size for name in names}
+                attempts.append((request.fixing(sizes), options))
+        for attempt in attempts:
+            self.start.job.progress("looking for what would succeed")
+            with contextlib.suppress(RefusalError):
+                found = self._try_strategies(*attempt).loop.findings
+                if not suspects(found):
+                    return keywords_for(*attempt, [*self.start.findings, *found])
+        return {}
 
 
 def _check(loop: PassLoop, candidate: Candidate) -> tuple[tuple[Axis, ...], list[Finding]]:
@@ -222,12 +222,19 @@ def _readings(findings: list[Finding], assume: dict[str, str]) -> Iterator[dict[
                 yield assume | {f.id or "": f.choices[k] for f in group}
 
 
-def shape_flags(request: Request) -> tuple[str, ...]:
+def keywords_for(request: Request, options: Options, findings: Sequence[Finding]) -> dict[str, Any]:
+    """All that a caller has to say for this repair, which gave these findings."""
     pins = {name: axis.pin for name, axis in request.axes.items() if axis.pin}
-    inputs = request.fixing(pins).bind().inputs
-    shapes = (
-        f"{name}:{','.join(str(dim.size) for dim in shape)}"
-        for name, shape in inputs.items()
-        if shape
-    )
-    return tuple(word for shape in shapes for word in ("--shape", shape))
+    shapes = request.fixing(pins).bind().inputs
+    free = request.axes.keys() - pins.keys()
+    asked = {name for finding in findings if finding.id for name in (finding.id, finding.code)}
+    keywords = {
+        "shapes": {n: tuple(spell_dim(d.size) for d in dims) for n, dims in shapes.items() if dims},
+        "ranges": {name: tuple(ends) for name, ends in options.ranges.items() if name in free},
+        "traced": {name: size for name, size in options.traced.items() if name in request.axes},
+        "batch": options.batch if options.batch in (*free, "none") else None,
+        "assume": {name: choice for name, choice in options.assume.items() if name in asked},
+        "custom_ops": tuple(os.fspath(path) for path in options.custom_ops),
+        "loop_batch": options.loop_batch,
+    }
+    return {name: value for name, value in keywords.items() if value}

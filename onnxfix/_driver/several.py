@@ -11,8 +11,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxfix._driver import survey
-from onnxfix._driver.handover import METADATA_KEY
+from onnxfix._driver import metadata, survey
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.request import read_request
 from onnxfix._driver.run import Progress, open_loop, refused_report, run_loop
@@ -168,6 +167,7 @@ def _described_as(model: ir.Model, first: Export) -> ir.Model:
     original = first.document.model
     model.doc_string, model.graph.name = original.doc_string, original.graph.name
     for name, text in original.metadata_props.items():
-        if name != METADATA_KEY:
+        if name != metadata.KEY:
             model.metadata_props[name] = text
+    list(metadata.refresh(original, model))
     return model

@@ -77,13 +77,19 @@ def _as_sum(
     return None
 
 
-def _name(value: ir.Value, axis: int, taken: Mapping[Column, str]) -> str:
+def stem_of(value: ir.Value, axis: int) -> str:
+    """What an axis of an input is likely to be."""
     dims = dims_of(value) or ()
     stem = "batch" if axis == 0 and len(dims) > 1 else "seq"
     if len(dims) == 4 and axis:
         channels_last = dims[3] in (1, 3, 4)
         stem = {1: "height", 2: "width"}.get(axis - (not channels_last), stem)
         stem = "past" if "past" in (value.name or "") else stem
+    return stem
+
+
+def _name(value: ir.Value, axis: int, taken: Mapping[Column, str]) -> str:
+    stem = stem_of(value, axis)
     numbered = (f"{stem}{k}" for k in itertools.count(2))
     return next(name for name in itertools.chain([stem], numbered) if name not in taken.values())
 

@@ -6,10 +6,10 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
 
 import onnx
 import onnx_ir as ir
+from typing_extensions import Self
 
 from onnxfix._budget import Budget
 from onnxfix._errors import InputError

@@ -12,11 +12,11 @@ from onnxfix._budget import Budget
 from onnxfix._errors import InputError
 from onnxfix._files import external, spans, walk
 from onnxfix._files.messages import quote, reason
-from onnxfix._files.reading import read_model
+from onnxfix._files.reading import parse_model, read_model
 from onnxfix._files.store import Store
 from onnxfix._files.structure import all_graphs, check_structure
 
-ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
+ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model
 
 
 @dataclass
@@ -45,6 +45,8 @@ class Intake:
         elif isinstance(source, onnx.ModelProto):
             model = onnx.ModelProto()
             model.CopyFrom(source)
+        elif isinstance(source, bytes):
+            model = parse_model(source)
         elif isinstance(source, str | os.PathLike):
             model = read_model(Path(source), self._itself)
             self.provenance.path = Path(source).absolute()

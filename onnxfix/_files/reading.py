@@ -68,6 +68,16 @@ def read_model(path: Path, location: str) -> onnx.ModelProto:
     return model
 
 
+def parse_model(data: bytes) -> onnx.ModelProto:
+    try:
+        model = onnx.ModelProto.FromString(data)
+    except DecodeError as error:
+        raise InputError("the bytes are not an ONNX model: protobuf cannot parse them") from error
+    if not model.HasField("graph"):
+        raise InputError("the bytes are not an ONNX model: it has no graph")
+    return model
+
+
 def _read_binary(path: Path, location: str) -> onnx.ModelProto:
     with open(path, "rb") as file:
         return onnx.ModelProto.FromString(splice.without_weights(file, location))

@@ -11,8 +11,11 @@ from onnxfix._passes import (
     baked_reshape,
     baked_size,
     bare_squeeze,
+    batch_first,
+    class_maps,
     constant_branches,
     dropped_default,
+    fixed_sequences,
     fixed_size,
     folded_constant,
     folded_position,
@@ -60,7 +63,12 @@ class Stage(enum.Enum):
     LOOP = enum.auto()  # in place of ROWS, as a last resort
     GUARD = enum.auto()  # the last that changes a node
     ANNOTATE = enum.auto()
-    PIN = enum.auto()  # after the final check
+    # The rest come after the final check.
+    TENSORS = enum.auto()  # for --portable
+    BATCH_FIRST = enum.auto()
+    PIN = enum.auto()
+    BRANCHES = enum.auto()  # for --portable, and where every size is fixed
+    SEQUENCES = enum.auto()  # for --portable
 
 
 PASSES: dict[Stage, tuple[Pass, ...]] = {
@@ -111,5 +119,9 @@ PASSES: dict[Stage, tuple[Pass, ...]] = {
         dropped_default.PASS,
         stale_annotation.PASS,
     ),
+    Stage.TENSORS: (class_maps.PASS,),
+    Stage.BATCH_FIRST: (batch_first.PASS,),
     Stage.PIN: (input_shapes.PASS, pin_axes.PASS, output_shape.PASS, stale_annotation.PASS),
+    Stage.BRANCHES: (constant_branches.PASS,),
+    Stage.SEQUENCES: (fixed_sequences.PASS,),
 }

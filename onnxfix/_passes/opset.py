@@ -1,6 +1,12 @@
-"""Raise the opset: one that the runtime does not load, or one too old for a repair."""
+"""Change the opset.
+
+It is raised where the runtime does not load it or a repair needs more, and lowered where it is
+newer than the IR version that was asked for.
+"""
 
 from __future__ import annotations
+
+import math
 
 import onnx
 import onnx_ir as ir
@@ -8,21 +14,34 @@ from onnx import version_converter
 
 from onnxfix._families import BROADCASTING
 from onnxfix._findings import RefusalError, refused
-from onnxfix._graphs import all_values, key
+from onnxfix._graphs import all_values, key, last_node
 from onnxfix._passes.base import Context, Pass
 from onnxfix._results import Finding
 from onnxfix._rewrite.edits import Rewrite
 
 OLDEST_LOADED = 7
+OLD_RESIZE = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 HIDDEN = "onnxfix.hidden"
 
 
 def plan(context: Context) -> Rewrite:
     old = context.model.opset_imports[""]
+    if old > (newest := _newest(context)):
+        message = "the opset was lowered, since it is newer than that IR version"
+        findings = [Finding("opset-lowered", None, "note", message, str(old), str(newest))]
+        return Rewrite(transform=lambda model: _convert(model, int(newest)), findings=findings)
     if old >= OLDEST_LOADED:
         return Rewrite()
     message = "the runtime does not load the model's opset, which was raised"
     return Rewrite(transform=_modernise, findings=[note(message, old, OLDEST_LOADED)])
+
+
+def _newest(context: Context) -> float:
+    """The last opset that was released with the IR version that was asked for."""
+    wanted = context.goal.options.ir_version
+    if wanted is None or wanted >= onnx.IR_VERSION:
+        return math.inf
+    return max(row[2] for row in onnx.helper.VERSION_TABLE if row[1] <= wanted)
 
 
 def raising_to(opset: int) -> Pass:
@@ -30,6 +49,12 @@ def raising_to(opset: int) -> Pass:
 
     def plan(context: Context) -> Rewrite:
         old = context.model.opset_imports[""]
+        if opset > _newest(context):
+            message = f"the repair needs opset {opset}, which is newer than that IR version"
+            advice = "give a higher --ir-version, or none"
+            return Rewrite(
+                findings=[refused("old-opset", last_node(context.model), message, advice)]
+            )
         message = "the repair cannot be written in the model's opset, which was raised"
         findings = [note(message, old, opset)]
         return Rewrite(transform=lambda model: _convert(model, opset), findings=findings)
@@ -57,7 +82,7 @@ def _modernise(model: ir.Model) -> ir.Model:
 
 
 def _convert(model: ir.Model, opset: int) -> ir.Model:
-    """A copy in a newer opset. The converter is shown large weights as inputs."""
+    """A copy in another opset. The converter is shown large weights as inputs."""
     hollow = model.clone()
     weights = {}
     for name, value in list(hollow.graph.initializers.items()):
@@ -79,6 +104,11 @@ def _convert(model: ir.Model, opset: int) -> ir.Model:
     ) as error:
         message = f"the repair needs opset {opset}, and the model cannot be converted: {error}"
         advice = f"export the model at opset {opset} or later"
+        if opset < model.opset_imports[""]:
+            message = (
+                f"that IR version goes up to opset {opset}, which cannot hold the model: {error}"
+            )
+            advice = f"export the model at opset {opset}, or give a higher --ir-version"
         raise RefusalError(
             [refused("old-opset", next(iter(model.graph), None), message, advice)]
         ) from error
@@ -110,6 +140,10 @@ def _restore(model: ir.Model, converted: ir.Model) -> None:
         node.name = old_node.name if old_node else f"onnxfix_{node.op_type}_{key(node)}"
         if old_node is not None and node.op_type == "Constant":
             node.attributes.update(old_node.attributes)
+        if node.op_type == "Resize" and model.opset_imports[""] < 11 <= converted.opset_imports[""]:
+            # The defaults changed with opset 11, which older converters overlook.
+            for name, text in OLD_RESIZE.items():
+                node.attributes.setdefault(name, ir.AttrString(name, text))
     converted.metadata_props.update(model.metadata_props)
     converted.graph.metadata_props.update(model.graph.metadata_props)
     if converted.ir_version < 4:

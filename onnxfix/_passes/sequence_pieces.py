@@ -42,12 +42,12 @@ def plan(context: Context) -> Rewrite:
         position = context.analysis.operand(node, 1)
         if position.origin is not Origin.CONSTANT or position.value is None:
             continue
-        if (piece := _piece(context.analysis, source, int(position.value.item()))) is not None:
+        if (piece := piece_of(context.analysis, source, int(position.value.item()))) is not None:
             rewrite.use(PieceOfSplit, node, piece)
     return rewrite
 
 
-def _piece(analysis: ShapeAnalysis, split: ir.Node, position: int) -> Call | None:
+def piece_of(analysis: ShapeAnalysis, split: ir.Node, position: int) -> Call | None:
     data, axis = ref(split.inputs[0]), split.attributes.get_int("axis", 0)
     if len(split.inputs) < 2 or split.inputs[1] is None:
         end = position + 1 or 2**62

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -19,8 +19,8 @@ from onnxfix._rewrite.edits import Rewrite
 from onnxfix._rewrite.saved_shapes import derived_values, set_dims, strip
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.facts import Unruled
-from onnxfix._sizes.algebra import Kind, Size
-from onnxfix._sizes.limits import LARGEST, holds, sizes_to_try
+from onnxfix._sizes.algebra import Kind, Size, Symbol
+from onnxfix._sizes.limits import LARGEST, holds, limits_of, sizes_to_try
 
 MADE_UP = re.compile(r"None|unk__\d+|.*_dim_\d+")  # names that exporters generate
 
@@ -61,10 +61,10 @@ def _contradicts(
 
 
 def plan(context: Context) -> Rewrite:
-    return Rewrite(transform=functools.partial(_annotate, context.analysis, context.goal))
+    return Rewrite(transform=functools.partial(annotated, context.analysis, context.goal))
 
 
-def _annotate(analysis: ShapeAnalysis, goal: Goal, model: ir.Model) -> ir.Model:
+def annotated(analysis: ShapeAnalysis, goal: Goal, model: ir.Model) -> ir.Model:
     """Give the values of `model` their shapes from `analysis`, matched by name.
 
     The names that the outputs' dims had, or were given, are kept for sizes with no plainer one.
@@ -88,6 +88,12 @@ def _annotate(analysis: ShapeAnalysis, goal: Goal, model: ir.Model) -> ir.Model:
         if found not in names and _agree(analysis, found, size):
             names[found] = str(size)
 
+    # Inner names stay exact, since the runtime takes equal names for equal sizes.
+    multiples = _multiples(analysis)
+    for size in (size for value in model.graph.outputs for size in sizes.get(value.name) or ()):
+        if size.symbols and not size.has(Kind.OPAQUE, Kind.DATA):
+            names.setdefault(size, _simplest(multiples, size))
+
     def spell(size: Size) -> int | str | None:
         if size.number is not None:
             return size.number
@@ -104,6 +110,23 @@ def _annotate(analysis: ShapeAnalysis, goal: Goal, model: ir.Model) -> ir.Model:
         if value.name in goal.disputed:
             set_dims(value, declared[value.name])
     return model
+
+
+def _multiples(analysis: ShapeAnalysis) -> dict[Symbol, Size]:
+    """Each axis that is limited to multiples, in a form that says so: `32*(height//32)`."""
+    conditions, symbols = analysis.solver.conditions(), analysis.reading.binding.symbols.values()
+    limits = {symbol: limits_of(symbol, conditions) for symbol in symbols}
+    steps = {s: own.multiple_of for s, own in limits.items() if not own.remainder}
+    return {symbol: Size.of(symbol) // step * step for symbol, step in steps.items() if step > 1}
+
+
+def _simplest(multiples: Mapping[Symbol, Size], size: Size) -> str:
+    """`height//8` for `(height+7)//8` or `4*((height+31)//32)`, where the limits make it so."""
+    forms = [size, within := size.substitute(multiples.get)]
+    if len(size.symbols) == 1 and within.traced > 0:
+        share = Size.of(size.symbols[0]) // max(size.symbols[0].traced // within.traced, 1)
+        forms += [share] if share.substitute(multiples.get) == within else []
+    return min(map(str, forms), key=len)
 
 
 def _agree(analysis: ShapeAnalysis, a: Size, b: Size) -> bool:

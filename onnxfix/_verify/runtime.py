@@ -12,9 +12,10 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, ClassVar, Literal, Self, cast
+from typing import IO, Any, ClassVar, Literal, cast
 
 import numpy as np
+from typing_extensions import Self
 
 from onnxfix._budget import Budget
 from onnxfix._errors import InputError

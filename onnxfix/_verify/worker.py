@@ -15,7 +15,6 @@ import pickle
 import queue
 import signal
 import sys
-import tempfile
 import threading
 import time
 from pathlib import Path
@@ -92,16 +91,13 @@ class Worker:
         return ReferenceEvaluator(proto).run(None, feed)
 
     def check(self, model: bytes) -> None:
-        # The checker accepts external tensors only in a model that it reads from a file.
-        with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
-            path = Path(scratch, "model.onnx")
+        # The checker accepts external tensors only from a model file beside them.
+        path = Path(self._folder, f"checked-{os.getpid()}.onnx")
+        try:
             path.write_bytes(model)
-            try:
-                _onnx_extension().checker.check_model_path(str(path), True, False, False, False)
-            except (ImportError, AttributeError, TypeError):
-                import onnx
-
-                onnx.checker.check_model(path, full_check=True, check_external_data_files=False)
+            _onnx_extension().checker.check_model_path(str(path), True)
+        finally:
+            path.unlink(missing_ok=True)
 
 
 @functools.cache

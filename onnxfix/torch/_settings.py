@@ -13,6 +13,7 @@ from onnxfix._options import Keywords, Options, unknown
 MAX_SECONDS = 600.0
 # The export itself says what these would.
 DERIVED = ("shapes", "also", "traced", "keep_static", "inputs", "expect", "reference", "verify")
+FOR_A_FILE = ("batch_first", "triton_config", "html")  # and not for the model that an export checks
 
 
 class OutOfTimeError(Exception):
@@ -28,7 +29,7 @@ class Settings:
     max_seconds: float = MAX_SECONDS
 
     def __post_init__(self) -> None:
-        allowed = [name for name in Keywords.__annotations__ if name not in DERIVED]
+        allowed = [name for name in Keywords.__annotations__ if name not in DERIVED + FOR_A_FILE]
         if not isinstance(self.repair, Mapping):
             raise InputError("repair must be a dict of the options of onnxfix.repair")
         for name in (name for name in self.repair if name not in allowed):

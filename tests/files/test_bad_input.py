@@ -56,7 +56,7 @@ def test_files_that_are_no_models(tmp_path, name, data, cause):
 def test_sources_that_are_no_files(tmp_path):
     assert "does not exist" in refusal(tmp_path / "missing.onnx")
     assert "is a folder" in refusal(tmp_path)
-    assert "not bytes" in refusal(b"\x08\x0a")
+    assert "not list" in refusal([8, 10])
     assert "no graph" in refusal(onnx.ModelProto())
 
 

@@ -73,7 +73,7 @@ def test_a_missing_weight_file(error):
         ("--shape x", "NAME:D0,D1"),
         ("--shape x:batch,,4", "not a dim"),
         ("--shape x:0,3,4", "'0'"),
-        ("--shape x:-1,3,4", "a name such as batch"),
+        ("--shape x:-2,3,4", "a name such as batch"),
         ("--shape x:9**9**9,3,4", "9**9**9"),
         ("--shape x:batch,3", "takes 3 dims"),
         ("--shape x:batch,3,3*w", "3*w"),

@@ -5,7 +5,8 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from onnxfix import InputError
-from onnxfix._options import Multiple, Options, parse_dim, parse_range, parse_shape
+from onnxfix._flags import parse_range, parse_shapes
+from onnxfix._options import Multiple, Options, parse_dim
 
 quick = settings(
     derandomize=True,
@@ -30,7 +31,7 @@ def shape_text(name, shape, space=""):
 @given(st.text(min_size=1), st.lists(dims, max_size=6), spaces)
 @example("x:0", ["batch", 3], "")
 def test_a_shape_reads_back_under_any_input_name(name, shape, space):
-    assert parse_shape(shape_text(name, shape, space)) == (name, shape)
+    assert parse_shapes(shape_text(name, shape, space)) == [(name, shape)]
 
 
 @quick
@@ -44,12 +45,13 @@ def test_a_multiple_reads_the_same_in_either_order(factor, name, space):
 @given(any_text | any_text.map("x:".__add__))
 def test_any_text_is_a_shape_that_reads_back_or_an_input_error(text):
     try:
-        name, shape = parse_shape(text)
+        shapes = parse_shapes(text)
     except InputError as error:
         assert "such as" in str(error)
     else:
-        assert all(dim >= 1 for dim in shape if isinstance(dim, int))
-        assert parse_shape(shape_text(name, shape)) == (name, shape)
+        for name, shape in shapes:
+            assert all(dim >= 1 for dim in shape if isinstance(dim, int))
+            assert parse_shapes(shape_text(name or "x", shape)) == [(name or "x", shape)]
 
 
 @quick

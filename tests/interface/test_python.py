@@ -126,7 +126,7 @@ def test_names_order_types_and_labels_are_kept(opset, rows):
             assert new.type.tensor_type.elem_type == old.type.tensor_type.elem_type
     for name, old in parts(model).items():
         new = parts(fixed)[name]
-        assert (name, new.doc_string) == (name, old.doc_string)
+        assert (name, new.doc_string.partition("\nonnxfix")[0]) == (name, old.doc_string)
         assert old.metadata_props[0] in new.metadata_props, name
     image = fixed.graph.input[0].type
     assert (image.denotation, image.tensor_type.shape.dim[1].denotation) == (
@@ -204,9 +204,9 @@ def test_what_is_no_model_is_an_input_error(model):
 @pytest.mark.parametrize(
     "options",
     [
-        {"shapes": ["batch", 3, 4]},
+        {"shapes": [["batch", 3, 4]]},
         {"shapes": {"x": "batch,3,4"}},
-        {"shapes": {"x": [None, 3, 4]}},
+        {"shapes": {"x": [2.5, 3, 4]}},
         {"shapes": {"x": [1.5, 3, 4]}},
         {"shapes": {"x": {3: "batch"}}},
         {"shapes": {0: ["batch", 3, 4]}},

@@ -4,7 +4,6 @@ import functools
 
 import numpy as np
 import pytest
-import torch
 
 import onnxfix
 from tests.helpers import (
@@ -38,6 +37,7 @@ def stops(model, **sizes):
 
 
 def vit(height=32, width=32, *, how="bicubic", tokens=1, indexed=False):
+    torch = pytest.importorskip("torch")
     mode, _, antialias = how.partition("-")
     h, w = height // 8, width // 8
     grid = torch.nn.functional.interpolate(

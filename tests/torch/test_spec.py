@@ -191,3 +191,11 @@ def test_a_wrong_spec(spec, message):
 def test_a_size_of_one_gets_a_warning(caplog):
     dynamic_shapes(Scaled(), (torch.ones(1, 6), 4), {"x": {0: BATCH}})
     assert "axis 0 of x is 1 in the example" in caplog.text
+
+
+def test_the_private_module_of_torch_that_arguments_are_flattened_with():
+    """torch has no public way to walk its arguments as the exporter does."""
+    from torch.utils import _pytree
+
+    used = "BUILTIN_TYPES SUPPORTED_NODES TreeSpec tree_flatten tree_leaves tree_map tree_map_only"
+    assert [name for name in [*used.split(), "tree_unflatten"] if not hasattr(_pytree, name)] == []

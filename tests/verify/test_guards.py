@@ -4,22 +4,12 @@ import numpy as np
 import pytest
 
 import onnxfix
-from tests.helpers import feed, free_shapes, graph, run, weights
+from tests.helpers import feed, free_shapes, graph, run, run_in_openvino, weights
 from tests.repair.length_models import same_padding
 
 
-def run_in_openvino(model, arrays):
-    import openvino
-
-    core = openvino.Core()
-    settings = {"INFERENCE_PRECISION_HINT": "f32"}
-    compiled = core.compile_model(core.read_model(model.SerializeToString()), "CPU", settings)
-    return list(compiled(arrays).values())
-
-
 @pytest.fixture(params=[run, lambda m, a: run(m, a, optimize=True), run_in_openvino])
-def runtime(request, monkeypatch):
-    monkeypatch.setenv("OPENVINO_TELEMETRY_OPTOUT", "1")
+def runtime(request):
     return request.param
 
 

@@ -253,3 +253,8 @@ runtime.run(count, [{{"n": np.array(2**62)}}])
         [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=50
     )
     assert (done.stdout, done.stderr) == ("10\n", "")
+
+
+def test_the_private_module_of_onnx_that_the_checker_is_loaded_from(runtime):
+    """If onnx changes it, every model gets the same complaint, and the checker is in effect off."""
+    assert runtime.check(NEGATE) is None

@@ -7,7 +7,7 @@ of 8. The consumers settle that where they can. Else the rest of the graph is as
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from onnxfix._results import listed
@@ -116,7 +116,9 @@ def _settle(op: Site, cut: Cut) -> None:
     if not loose or not size.has(Kind.FREE, Kind.OPAQUE):
         return
     exact = dict(zip(loose, _as_known_sizes(op, size, pieces, loose) or (), strict=False))
-    recurring = {i for i in loose if len(size.symbols) == 1 and _recurs(op.analysis, cut, i)}
+    own = (c for c in all_cuts(op.analysis) if op.solver.size(c.whole.size).symbols == size.symbols)
+    stages = list(own) if len(size.symbols) == 1 else []
+    recurring = {i for i in loose if _recurs(op.analysis, cut, i, stages)}
     # After windows of 4 and a stride, an axis is `2*n` by chance.
     if exact and not any(exact[i].symbols for i in recurring):
         for i, found in exact.items():
@@ -168,7 +170,7 @@ def _likely(analysis: ShapeAnalysis, cut: Cut, loose: list[int]) -> int | None:
     signs_of_a_fixed_piece: tuple[Callable[[int], bool], ...] = (
         lambda i: i in tabled,
         lambda i: i in tabled & attended,  # a learned bias spans it, where a mask spans more
-        lambda i: _recurs(analysis, cut, i),
+        lambda i: _recurs(analysis, cut, i, all_cuts(analysis)),
         lambda i: cut.is_area and i == 0,  # a fixed number of cells would be no part of a map
         lambda i: i == last and attended == {last},  # attention within blocks
     )
@@ -186,7 +188,7 @@ def _likely(analysis: ShapeAnalysis, cut: Cut, loose: list[int]) -> int | None:
     return growing[0] if len(growing) == 1 else None
 
 
-def _recurs(analysis: ShapeAnalysis, cut: Cut, index: int) -> bool:
+def _recurs(analysis: ShapeAnalysis, cut: Cut, index: int, others: Iterable[Cut]) -> bool:
     """Whether the piece is as long in a stage of another size, and is not known to grow there."""
     size = analysis.solver.size
     return any(
@@ -195,5 +197,5 @@ def _recurs(analysis: ShapeAnalysis, cut: Cut, index: int) -> bool:
         and other.pieces[index].traced == cut.pieces[index].traced
         and size(other.whole.size).number is None
         and not size(other.pieces[index].size).has(Kind.FREE)
-        for other in all_cuts(analysis)
+        for other in others
     )

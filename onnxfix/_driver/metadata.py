@@ -1,0 +1,66 @@
+"""The model's metadata: the entry of onnxfix, and other entries that hold a size."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import json
+import re
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from onnxfix._graphs import dims_of, real_inputs
+from onnxfix._results import Axis, Dims, Finding
+
+KEY, VERSION = "onnxfix", 1
+LEAST = 8  # smaller numbers are in any text
+
+
+def record(model: ir.Model, axes: tuple[Axis, ...]) -> None:
+    """Leave the limits in the model, for whoever gets it without the report."""
+    entries = [
+        {"name": axis.name, "evidence": axis.evidence, "limits": dataclasses.asdict(axis.limits)}
+        | ({"range": axis.range} if axis.range else {})
+        for axis in axes
+    ]
+    model.metadata_props[KEY] = json.dumps({"version": VERSION, "axes": entries})
+
+
+def refresh(original: ir.Model, model: ir.Model) -> Iterator[Finding]:
+    """Bring the entries that Ultralytics reads up to date, and note others with an old size."""
+    pairs = zip(real_inputs(original), real_inputs(model), strict=False)
+    shapes = [(dims_of(old) or (), dims_of(new) or ()) for old, new in pairs]
+    entries = model.metadata_props
+    known = _ultralytics(entries, *shapes[0]) if shapes else {}
+    for name, text in known.items():
+        if text != entries[name]:
+            message = f"the entry {name!r} follows the input"
+            yield Finding("metadata", None, "note", message, entries[name], text)
+            entries[name] = text
+    kept = {dim for _, new in shapes for dim in new}
+    changes = (pair for old, new in shapes for pair in zip(old, new, strict=False))
+    gone = {a for a, b in changes if isinstance(a, int) and isinstance(b, int) and a not in kept}
+    for name, text in entries.items():
+        numbers = {int(word) for word in re.findall(r"(?<![\w.])\d{1,9}(?![\w.:])", text)}
+        stale = [size for size in gone & numbers if size >= LEAST or "batch" in name.lower()]
+        if stale and name not in known and not name.startswith(KEY):
+            message = f"the entry {name!r} holds {stale[0]}, which was a size of an input"
+            yield Finding(
+                "metadata", None, "note", message, advice="correct it, if it is that size"
+            )
+
+
+def _ultralytics(entries: dict[str, str], old: Dims, new: Dims) -> dict[str, str]:
+    if len(new) != 4 or old == new or not {"imgsz", "stride", "batch"} <= entries.keys():
+        return {}
+    cells = new[1:3] if new[3] in (1, 3) else new[2:]
+    values: dict[str, object] = {"batch": new[0]} if isinstance(new[0], int) else {}
+    values |= {"imgsz": list(cells)} if all(isinstance(n, int) for n in cells) else {}
+    found = {name: str(value) for name, value in values.items()}
+    try:
+        arguments = dict(ast.literal_eval(entries.get("args", "")))
+    except (SyntaxError, TypeError, ValueError):
+        return found
+    values["dynamic"] = "imgsz" not in values
+    return found | {"args": str(arguments | {k: v for k, v in values.items() if k in arguments})}
