@@ -6,22 +6,16 @@ import html
 from collections.abc import Iterator, Sequence
 from importlib import resources
 
-import onnx_ir as ir
-
 from onnxfix._deploy.picture import Pictures, Step
 from onnxfix._render import STATUSES, axis_line, headline, plain, shell_words
 from onnxfix._results import Dims, Finding, Results
-from onnxfix._shapes.request import Request
 
 # A model with thousands of faults has few kinds of them.
 DRAWN, LISTED, LONGEST = 3, 100, 400
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
-def render(
-    report: Results, original: ir.Model, request: Request, repaired: ir.Model | None, title: str
-) -> str:
-    pictures = Pictures(original, request, repaired)
+def render(report: Results, pictures: Pictures, title: str) -> str:
     style = resources.files(__package__).joinpath("page.css").read_text("utf-8")
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',

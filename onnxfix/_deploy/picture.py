@@ -8,15 +8,16 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from onnxfix._graphs import all_values, dims_of, label
+from onnxfix._graphs import label
 from onnxfix._results import Dims, listed
 from onnxfix._rewrite.tidy import name_everything
-from onnxfix._shapes.analysis import Origin, Reading
+from onnxfix._shapes.analysis import Origin, Reading, ShapeAnalysis
 from onnxfix._shapes.request import Request
 from onnxfix._shapes.walk import analyse
 
 NEAR = 2  # nodes that are drawn in front of the finding's own
 STAND_IN = 67
+Subject = tuple[ir.Model, Request]
 
 
 @dataclass(frozen=True)
@@ -33,16 +34,26 @@ class Step:
     skipped: int = 0  # nodes in front of it that are not drawn
 
 
+def _analysed(model: ir.Model, request: Request) -> ShapeAnalysis:
+    name_everything(model := model.clone())
+    sized = request.with_axes(stand_in=dict.fromkeys(request.axes, STAND_IN))
+    return analyse(model, Reading(sized.bind()))
+
+
+def _dims(analysis: ShapeAnalysis, value: ir.Value) -> Dims | None:
+    sizes = analysis.sizes(value)
+    dims = tuple(str(size) if size.number is None else size.number for size in sizes or ())
+    return None if sizes is None else dims
+
+
 class Pictures:
     """The original, read with the requested inputs, beside the repaired model if there is one."""
 
-    def __init__(self, original: ir.Model, request: Request, repaired: ir.Model | None) -> None:
-        model = original.clone()
-        name_everything(model)
-        sized = request.with_axes(stand_in=dict.fromkeys(request.axes, STAND_IN))
-        self._analysis = analyse(model, Reading(sized.bind()))
+    def __init__(self, original: Subject, repaired: Subject | None) -> None:
+        self._analysis = _analysed(*original)
         self._nodes = {label(node): node for node in self._analysis.nodes}
-        self._after = {v.name: dims_of(v) for v in all_values(repaired)} if repaired else {}
+        after = _analysed(*repaired) if repaired else None
+        self._after = {v.name: _dims(after, v) for v in after.tensors} if after else {}
 
     def of(self, name: str | None) -> list[Step]:
         if (subject := self._nodes.get(name or "")) is None:
@@ -79,9 +90,7 @@ class Pictures:
         return tuple(sum(isinstance(d, str) for d in dims or ()) for dims in self._shapes(value))
 
     def _shapes(self, value: ir.Value) -> tuple[Dims | None, Dims | None]:
-        sizes = self._analysis.sizes(value)
-        before = tuple(str(size) if size.number is None else size.number for size in sizes or ())
-        return None if sizes is None else before, self._after.get(value.name)
+        return _dims(self._analysis, value), self._after.get(value.name)
 
     def _lost(self, node: ir.Node) -> tuple[str, ...]:
         """A reduction ends an axis on purpose, and demands nothing of its size."""

@@ -14,6 +14,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxfix._deploy import page, triton
+from onnxfix._deploy.picture import Pictures
 from onnxfix._driver import batch_axis, patterns, several
 from onnxfix._driver.request import read_request
 from onnxfix._driver.run import Progress, quiet, run
@@ -108,7 +109,12 @@ def _with_findings(result: Result, added: list[Finding]) -> Result:
 def _page(result: Result, options: Options, title: str) -> str:
     original = result.document.model
     request = read_request(original, replace(options, traced={}, ranges={}, batch=None))
-    return page.render(result.report, original, request, result.model, os.path.basename(title))
+    repaired = (
+        None if result.model is None else (result.model, read_request(result.model, Options()))
+    )
+    return page.render(
+        result.report, Pictures((original, request), repaired), os.path.basename(title)
+    )
 
 
 def _open(model: Any, options: Options) -> Document:

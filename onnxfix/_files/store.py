@@ -40,7 +40,7 @@ class DeferredTensor(ir.ExternalTensor):
         return self._loader()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.numpy(), dtype=dtype, copy=copy)
+        return np.array(self.numpy(), dtype) if copy else np.asarray(self.numpy(), dtype)
 
     def tobytes(self) -> bytes:
         return ir.Tensor(self.numpy(), self.dtype).tobytes()

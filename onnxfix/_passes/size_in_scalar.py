@@ -60,6 +60,7 @@ def _decide(choices: Choices, rewrite: Rewrite, match: Match) -> None:
     number = float(array.flat[0])
     shown = f"{number:g}" if is_uniform(array) else listed(f"{n:g}" for n in array.flat)
     symbols = (s for f in itertools.chain(*forms.values()) for s in (f.top * f.bottom).symbols)
+    may_stay = match.common and not match.needs_answer
     choice = (
         next(iter(readings))
         if match.certain
@@ -70,7 +71,7 @@ def _decide(choices: Choices, rewrite: Rewrite, match: Match) -> None:
             [FIXED, *readings] if match.common else [*readings, FIXED],
             default=sure[0] if len(sure) == 1 else None,
             topic=f"input{match.index}" if match.common and len(node.inputs) > 2 else "",
-            suspects=dict.fromkeys(symbol.name for symbol in symbols) if match.common else None,
+            suspects=dict.fromkeys(symbol.name for symbol in symbols) if may_stay else None,
         )
     )
     if choice != FIXED:

@@ -26,6 +26,7 @@ Cause = Literal["index", "operator"]  # an index is out of range; an operator is
 _START_SECONDS = 120.0
 _LONGEST_WAIT = 1e6  # timers overflow on far larger numbers
 _EVALUATOR_SECONDS = 10.0  # it pools in Python loops, and would take minutes over a real network
+_LAUNCH = "import sys; del sys.path[0]; import runpy; runpy.run_path(sys.argv[2], None, '__main__')"
 _WORKER = Path(__file__).absolute().with_name("worker.py")
 _GREETING = "onnxfix worker\n"
 
@@ -75,7 +76,8 @@ class _Child:
         paths = os.pathsep.join(path for path in sys.path if isinstance(path, str))
         settings = {"PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
         self._process = subprocess.Popen(
-            [sys.executable, "-P", _WORKER, _GREETING],
+            # Run as a script, its folder would come first on the path and hide other modules.
+            [sys.executable, "-c", _LAUNCH, _GREETING, _WORKER],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

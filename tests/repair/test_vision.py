@@ -363,6 +363,53 @@ def test_pads_that_the_graph_works_out_in_floats_are_followed():
     assert dims(assert_repaired(build, ODD)[0].graph.output[0])[2].startswith("((height+1)//2)")
 
 
+# Numbers that follow the map
+
+
+def rotary(height=8, width=8, *, stretched=False, op_type="Mul"):
+    steps = (np.arange(n) * (8 / n if stretched else 1) for n in (height, width))
+    angles = np.stack(np.meshgrid(*steps, indexing="ij"), -1)[..., None] * [1, 0.1]
+    table = np.concatenate(
+        [wave(angles).reshape(1, height, width, 4) for wave in (np.sin, np.cos)], 3
+    )
+    return graph([1, height, width, 8], f"y = {op_type}(x, table)", table=table)
+
+
+def test_waves_over_a_map_may_be_stretched_with_it():
+    stretched = functools.partial(rotary, stretched=True)
+    assert refusal(stretched)[0].code == "ambiguous-step"
+    assert_repaired(stretched, SIZES, assume={"ambiguous-step": "cells"})
+    assert_repaired(stretched, SIZES, also=[stretched(10, 12), stretched(14, 9)])
+    assert_repaired(rotary, SIZES, also=[rotary(10, 12)])
+    report = assert_repaired(functools.partial(rotary, op_type="Add"), SIZES)[1]
+    assert taken(report, "ambiguous-step") == {"step"}
+
+
+def test_the_smallest_level_of_a_pyramid_is_sampled_like_the_others():
+    def build(height=16, width=16):
+        body = """m = AveragePool<kernel_shape=[8,8], strides=[8,8]>(x)
+            u, v = Split<axis=3, num_outputs=2>(at)"""
+        stored = {"at": weights(1, 3, 3, 2), "one": 1.0}
+        for level, stride in (("x", 1), ("m", 8)):
+            stored |= {f"w{level}": width // stride - 1.0, f"h{level}": height // stride - 1.0}
+            body += f""" a{level} = Div(u, w{level})  b{level} = Div(v, h{level})
+                g{level} = Concat<axis=3>(a{level}, b{level})
+                s{level} = GridSample<align_corners=1>({level}, g{level})"""
+        return graph([1, 2, height, width], f"{body}  y = Add(sx, sm)", **stored)
+
+    assert_repaired(build, SIZES)
+
+
+def test_a_model_that_takes_the_least_of_its_traced_sizes_is_asked_about_each_number():
+    def build(height=24, width=32):
+        body = "least = ReduceMin(shape)  a = Div(x, least)  y = Mul(a, gain)"
+        return graph([1, 3, height, width], body, shape=[height, width * 1.0], gain=24.0)
+
+    finding, _ = refusal(build)
+    assert finding.node == "Mul->y"
+    assert_repaired(build, SIZES, assume={finding.id: "fixed"})
+
+
 # Pools and resizes
 
 

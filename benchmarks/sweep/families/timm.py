@@ -55,7 +55,7 @@ FAMILIES = [
     _family("efficientvit_b0", 128),
     _family("efficientvit_m0", 224),
     _family("ese_vovnet19b_slim_dw"),
-    _family("eva02_tiny_patch14_224", 56, 14, GRID, dynamic_img_size=True, img_size=56, depth=2),
+    _family("eva02_tiny_patch14_224", 224, 14, GRID, dynamic_img_size=True, depth=2),
     _family("fasternet_t0"),
     _family("fastvit_sa12", 128, embed_dims=(16, 32, 64, 128)),
     _family("focalnet_tiny_srf"),

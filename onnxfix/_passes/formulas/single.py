@@ -193,12 +193,25 @@ def _formula(use: Use, grid: np.ndarray, axes: dict[int, Size]) -> Expr | None:
         use.guards.append(found[1])
     elif (expr := waves.wave(grid, axes, twins(use, grid))) is not None:
         use.kinds["a sinusoidal table"] = None
+        if len(axes) == 2 and position_grid.spans_a_map(use.analysis, axes) and _by_share(use):
+            expr = waves.wave(grid, axes, twins(use, grid), by_share=True)
     elif len(axes) == 1 and (expr := _rotary(use, grid, *axes.items())) is not None:
         use.kinds["rows of a sinusoidal table"] = None
     elif (masks := window_masks.mask(grid, axes, shifts(use.analysis))) is not None:
         expr, use.kinds["the mask of shifted windows"] = masks[0], None
         use.guards += masks[1]
     return expr
+
+
+def _by_share(use: Use) -> bool:
+    """Over a map, added waves mostly count cells. Rotary ones are as often scaled to the map."""
+    message = "waves over a map may keep their step from cell to cell, or be stretched with it"
+    default, topic = "step" if use.node.op_type == "Add" else None, f"input{use.index}"
+    options = ["step", "cells"]
+    choice = use.choices.ask(
+        "ambiguous-step", use.node, message, options, default=default, topic=topic
+    )
+    return choice == "cells"
 
 
 def _learned_grid(use: Use, grid: np.ndarray, axes: dict[int, Size]) -> Expr | None:

@@ -7,16 +7,19 @@ from collections.abc import Iterable
 import numpy as np
 
 from onnxfix._passes.formulas.lines import Axes, corner, index_grid
-from onnxfix._rewrite.expr import Expr, arange, call, cast, const
+from onnxfix._rewrite.expr import Expr, arange, call, cast, const, scalar
 
 FEWEST = 5  # positions, below which anything fits
 SLACK = 1e-4
 
 
-def wave(array: np.ndarray, axes: Axes, twins: Iterable[np.ndarray]) -> Expr | None:
+def wave(
+    array: np.ndarray, axes: Axes, twins: Iterable[np.ndarray], by_share: bool = False
+) -> Expr | None:
     """Rebuild a table. `twins` are its possible partners: a table of sines has one of cosines.
 
     A slow cosine is flat over the stored positions, so its frequency is taken from its sine.
+    With `by_share`, an axis of any size runs through the angles that the traced one does.
     """
     if array.dtype not in (np.float32, np.float64) or not np.isfinite(array).all():
         return None
@@ -46,6 +49,10 @@ def wave(array: np.ndarray, axes: Axes, twins: Iterable[np.ndarray]) -> Expr | N
         call("Mul", cast(arange(axes[a], a, array.ndim), np.int64, array.dtype), const(rate))
         for a, rate in rates.items()
     ]
+    if by_share:
+        pairs = zip(terms, (axes[a] for a in rates), strict=True)
+        counts = ((term, const(n.traced, array.dtype), scalar(n, array.dtype)) for term, n in pairs)
+        terms = [call("Div", call("Mul", term, traced), size) for term, traced, size in counts]
     angles = terms[0] if len(terms) == 1 else call("Sum", *terms)
     parts = [
         call("Mul", call(op_type, angles), const(sign * amplitude * mask, array.dtype))

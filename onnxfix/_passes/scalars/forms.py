@@ -76,6 +76,7 @@ class Match:
     array: np.ndarray
     readings: Sequence[Reading]
     common: bool = False
+    needs_answer: bool = False  # though common, it is a refusal in this model
     certain: bool = False  # other exports have shown the one reading
 
     def name(self, reading: Reading) -> str:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from onnxfix._families import BROADCASTING, REDUCTIONS
 from onnxfix._passes.scalars.forms import ONE, Form, Match, Reading, constant, is_uniform
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
-from onnxfix._shapes.indices import index_uses
+from onnxfix._shapes.indices import IndexUses, index_uses
 from onnxfix._sizes.algebra import Size, product
 
 ARITHMETIC = (*BROADCASTING, "Clip")
+EXTREMES = ("ReduceMin", "ReduceMax")
 LEAST = 7  # smaller numbers are everywhere
 LONGEST = 4  # elements, as in the corners of a box
 PIXEL_PEAK = 255
@@ -29,7 +31,24 @@ def find(analysis: ShapeAnalysis) -> Iterator[Match]:
         for size in dict.fromkeys([*map(Size.of, axes), *counts])
         if size.symbols and set(size.symbols) <= set(axes) and size.traced >= LEAST
     ]
-    for node in analysis.nodes if sizes else ():
+    matches = list(_matches(analysis, sizes, indices)) if sizes else []
+    # Nobody takes the least of two numbers at run time, unless they were a shape. Then the model
+    # computes with its size, and no other match can be left as it is.
+    if any(match.node.op_type in EXTREMES and match.array.size > 1 for match in matches):
+        return (_as_question(match) for match in matches)
+    return iter(matches)
+
+
+def _as_question(match: Match) -> Match:
+    if match.node.op_type not in EXTREMES:
+        return replace(match, needs_answer=True)
+    in_any_order = len({frozenset(reading) for reading in match.readings}) == 1
+    readings = [[f and replace(f, sure=k == 0) for f in r] for k, r in enumerate(match.readings)]
+    return replace(match, needs_answer=True, readings=readings if in_any_order else match.readings)
+
+
+def _matches(analysis: ShapeAnalysis, sizes: Sequence[Size], indices: IndexUses) -> Iterator[Match]:
+    for node in analysis.nodes:
         for index in _operands(analysis, node):
             array = constant(analysis, node, index)
             if array is None or array.size > LONGEST or (node, index) in indices:
