@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
+from packaging.version import Version
 
 import onnxfix
 
@@ -20,6 +21,10 @@ OTHER_SIZES = (
     {"batch": 1, "seq": 21, "past": 13, "height": 24, "width": 4},
 )
 ort.set_default_logger_severity(4)
+needs_recent = pytest.mark.skipif(
+    Version(onnx.__version__) < Version("1.24") or Version(ort.__version__) < Version("1.32"),
+    reason="it uses operators, types or a text printer that older releases lack",
+)
 
 
 def weights(*shape, seed=0):
@@ -104,6 +109,10 @@ def evidence(report):
 
 def operators(model):
     return [node.op_type for node in model.graph.node]
+
+
+def wiring(node):
+    return node.op_type, node.input, node.output, node.attribute
 
 
 def sizes_of(build):

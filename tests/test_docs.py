@@ -26,6 +26,8 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
     runpy.run_path(str(ROOT / "examples" / "make_broken.py"), run_name="__main__")
     blocks = BLOCK.findall(text(page))
     if script := "\n".join(code for kind, code in blocks if kind == "python"):
+        if "torch" in script:
+            pytest.importorskip("torch")
         Path("page.py").write_text(script, "utf-8")
         done = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

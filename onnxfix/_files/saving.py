@@ -105,7 +105,7 @@ def _encode(model: onnx.ModelProto, path: Path) -> bytes:
     if form == "onnxtxt" and not _reads_back(data, model):
         raise InputError(
             f"cannot write {quote(path)}: ONNX's text syntax cannot hold this model; "
-            "use .onnx or .textproto"
+            "use .onnx or .textproto, or a newer onnx, whose printer keeps every digit"
         )
     return data
 

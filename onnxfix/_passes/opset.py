@@ -138,6 +138,8 @@ def _restore(model: ir.Model, converted: ir.Model) -> None:
     for node in converted.graph.all_nodes():
         old_node = names.get(key(node))
         node.name = old_node.name if old_node else f"onnxfix_{node.op_type}_{key(node)}"
+        if old_node is not None:
+            node.metadata_props.update(old_node.metadata_props)
         if old_node is not None and node.op_type == "Constant":
             node.attributes.update(old_node.attributes)
         if node.op_type == "Resize" and model.opset_imports[""] < 11 <= converted.opset_imports[""]:

@@ -32,7 +32,7 @@ class Dim:
         """The factors, with equal parts read as `count * part`."""
         if len(set(self.parts)) == 1:
             return (Dim.of(len(self.parts)), *self.parts[0].leaves())
-        return self.factors or (self,)
+        return tuple(leaf for factor in self.factors for leaf in factor.leaves()) or (self,)
 
 
 def merged(dims: Iterable[Dim]) -> Dim:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
+import onnx_ir as ir
+
 from onnxfix._findings import suspects
 from onnxfix._graphs import label
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
@@ -86,6 +88,8 @@ def _other_layout(exam: Exam, name: str) -> str | None:
     """An optimiser may drop a view that only moves axes of size 1, and with it the batch."""
     analysis, batch = exam.analysis, Size.of(exam.binding.symbols[name])
     shapes = {v.name: shape for v in analysis.model.graph.outputs if (shape := analysis.sizes(v))}
+    # A view that ends the graph shows that the layout was changed, and not how.
+    viewed = {v.name for v in analysis.model.graph.outputs if _only_moves_ones(analysis, v)}
     inputs = [[dim.size for dim in shape or ()] for shape in exam.binding.inputs.values()]
     is_usual = any(node.op_type in RECURRENT for node in analysis.nodes) or any(
         _stands_behind_ones(shape, batch) for shape in inputs
@@ -94,12 +98,23 @@ def _other_layout(exam: Exam, name: str) -> str | None:
         first, last = shape[0], shape[-1]
         if (first, last) == (1, batch) or (_stands_behind_ones(shape, batch) and not is_usual):
             return f"an earlier axis of {output!r} may be the batch"
+        if is_usual and output in viewed and sum(size.traced == 1 for size in shape) > 1:
+            return f"another axis of size 1 in {output!r} may be the batch"
         others = (other for other in shapes.values() if other is not shape)
         alone = not any(other[0] == first and 1 not in other for other in others)
         joined = batch not in shape and any(size.divide(batch) is not None for size in shape)
         if joined and alone and any(size.traced == 1 for size in shape):
             return f"an axis of size 1 in {output!r} may be the batch"
     return None
+
+
+def _only_moves_ones(analysis: ShapeAnalysis, value: ir.Value) -> bool:
+    """Whether a Reshape or a Transpose made the value, and left its traced shape as it was."""
+    node = value.producer()
+    if node is None or node.op_type not in ("Reshape", "Transpose"):
+        return False
+    old, new = ([size.traced for size in analysis.sizes(v) or ()] for v in (node.inputs[0], value))
+    return old == new
 
 
 def _stands_behind_ones(shape: Shape, batch: Size) -> bool:

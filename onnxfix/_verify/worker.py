@@ -10,6 +10,7 @@ import faulthandler
 import functools
 import importlib.machinery
 import importlib.util
+import math
 import os
 import pickle
 import queue
@@ -120,19 +121,19 @@ def _is_extended(value: Any) -> bool:
 def _to_ort(array: np.ndarray) -> Any:
     if not _is_extended(array):
         return ort.OrtValue.ortvalue_from_numpy(array)
-    import onnx
+    import onnx_ir
 
-    element = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    element = int(onnx_ir.DataType.from_numpy(array.dtype))
     return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, element)
 
 
 def _from_ort(value: Any) -> np.ndarray:
     if not any(kind in value.data_type() for kind in _NOT_IN_NUMPY):
         return value.numpy()
-    import onnx
+    import onnx_ir
 
-    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(value.element_type())
+    dtype = onnx_ir.DataType(value.element_type()).numpy()
+    data = ctypes.string_at(value.data_ptr(), math.prod(value.shape()) * dtype.itemsize)
     return np.frombuffer(data, dtype).reshape(value.shape())
 
 

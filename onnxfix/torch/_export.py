@@ -98,7 +98,7 @@ def _exclusively() -> Iterator[None]:
 
 def _exporter(module: Any, args: Any, f: Any, options: dict[str, Any], folder: Path) -> Exporter:
     kwargs = options.pop("kwargs", None)
-    if isinstance(module, torch.onnx.ExportableModule):
+    if isinstance(module, getattr(torch.onnx, "ExportableModule", ())):  # not in older releases
         options["dynamo"] = True
         if isinstance(args, tuple) and not args and not kwargs:
             args, kwargs = module.example_arguments()

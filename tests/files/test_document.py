@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 from onnxfix._budget import Budget
 from onnxfix._files import Document
 from onnxfix._verify.runtime import Runtime
+from tests.helpers import needs_recent
 
 RAMP = np.arange(300, dtype=np.float32)
 
@@ -99,6 +100,7 @@ def test_an_untouched_model_comes_back_equal(weighted):
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.int4, np.bool_, np.complex64])
 @pytest.mark.parametrize("raw", [True, False])
+@needs_recent
 def test_element_types(parse, tmp_path, dtype, raw):
     array = (np.arange(3003) % 7).astype(dtype).reshape(3, 1001)
     element = helper.np_dtype_to_tensor_dtype(array.dtype)

@@ -10,6 +10,7 @@ import pytest
 from onnxfix._budget import Budget
 from onnxfix._errors import InputError
 from onnxfix._files import Document, check_destination, saving, spans, write_text
+from tests.helpers import needs_recent
 
 
 def copy_model(source, target):
@@ -71,6 +72,7 @@ def test_the_inputs_weights_are_never_replaced(weighted, save_external, has_weig
 
 @pytest.mark.filterwarnings("ignore:The onnxtxt format is experimental")
 @pytest.mark.parametrize("extension", ["textproto", "json", "onnxtxt"])
+@needs_recent
 def test_the_format_follows_the_extension(weighted, has_weights, tmp_path, extension):
     path = tmp_path / f"m.{extension}"
     copy_model(weighted, path)
@@ -80,6 +82,7 @@ def test_the_format_follows_the_extension(weighted, has_weights, tmp_path, exten
     assert has_weights(tmp_path / "m.onnx")
 
 
+@needs_recent
 def test_onnxtxt_keeps_every_digit(parse, tmp_path):
     values = np.float32([1 / 3, 1e-30, 16777215])
     model = parse("g () => (float[3] y) { y = Neg(w) }")

@@ -6,7 +6,6 @@ import numpy as np
 import onnx
 import pytest
 from google.protobuf import text_format
-from tritonclient.grpc.model_config_pb2 import TYPE_FP32, TYPE_INT64, ModelConfig
 
 import onnxfix
 from tests.helpers import (
@@ -187,9 +186,13 @@ def test_class_maps_become_scores_with_their_labels_in_the_metadata():
 # Triton
 
 
+def triton():
+    return pytest.importorskip("tritonclient.grpc.model_config_pb2")
+
+
 def configured(folder, model, **options):
     onnxfix.repair(model, triton_config=folder / "config.pbtxt", **options)
-    return text_format.Parse((folder / "config.pbtxt").read_text("utf-8"), ModelConfig())
+    return text_format.Parse((folder / "config.pbtxt").read_text("utf-8"), triton().ModelConfig())
 
 
 def test_triton_batches_a_model_with_independent_rows(tmp_path):
@@ -205,9 +208,9 @@ def test_triton_batches_a_model_with_independent_rows(tmp_path):
     (x,), (y,) = config.input, config.output
     assert (config.backend, config.max_batch_size) == ("onnxruntime", 32)
     assert config.HasField("dynamic_batching")
-    assert (x.name, x.data_type, x.dims) == (name, TYPE_FP32, [-1, 4])
+    assert (x.name, x.data_type, x.dims) == (name, triton().TYPE_FP32, [-1, 4])
     assert (y.data_type, y.dims, y.HasField("reshape"), y.reshape.shape) == (
-        TYPE_INT64,
+        triton().TYPE_INT64,
         [1],
         True,
         [],

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import onnxfix
-from tests.helpers import assert_answers, graph, weights
+from tests.helpers import assert_answers, graph, needs_recent, weights
 from tests.interface.models import W, assert_dense, dense, files, save_external
 
 
@@ -17,6 +17,7 @@ from tests.interface.models import W, assert_dense, dense, files, save_external
     [("in.textproto", "out.onnx"), ("in.json", "out.onnxtxt"), ("in.onnxtxt", "out.json")],
 )
 @pytest.mark.filterwarnings("ignore:The onnxtxt format is experimental")
+@needs_recent
 def test_text_formats(command, source, destination):
     onnx.save(dense(), source)
     assert command(source, destination).status == 0

@@ -1,6 +1,7 @@
 """Models that hold a traced size in an attribute, a scale, a bound or a stored table."""
 
 import numpy as np
+import pytest
 
 from tests.helpers import END, graph, weights
 
@@ -42,6 +43,7 @@ def unpooling(batch=1, height=4, width=6):
 
 
 def deformable(batch=1, height=5, width=5):
+    pytest.importorskip("onnxruntime", "1.32")
     body = "shift = Conv(x, v)  y = DeformConv(x, w, shift)  z = Reshape(y, flat)"
     shape, flat = [batch, 2, height, width], [batch, 2, (height - 1) * (width - 1)]
     return graph(

@@ -13,6 +13,7 @@ from tests.helpers import (
     evidence,
     feed,
     graph,
+    needs_recent,
     operators,
     refusal,
     run,
@@ -61,7 +62,7 @@ def test_operators_that_were_written_for_one_row(step):
     assert_rows(onnxfix.repair(model), model)
 
 
-@pytest.mark.parametrize("opset", [7, 9, 11, 13, 21, 25])
+@pytest.mark.parametrize("opset", [7, 9, 11, 13, 21, pytest.param(25, marks=needs_recent)])
 def test_the_opset_is_kept(opset):
     def build(batch=1):
         return graph([batch, 2, 3], "y = Reshape(x, flat)", opset=opset, flat=[batch, 6])

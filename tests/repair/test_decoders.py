@@ -138,7 +138,8 @@ def test_the_end_of_a_position_table_is_a_limit_on_the_cache():
 def test_a_repair_whose_steps_differ_from_one_call_is_refused(loop_batch):
     finding, report = refusal(decoder(folded_rows), axis=AXES, loop_batch=loop_batch)
     assert "its own cache" in finding.message
-    assert "--loop-batch" not in report.suggestion
+    assert ("--loop-batch" in report.suggestion) == loop_batch
+    assert report.keywords["shapes"]["x"][1] == 4
 
 
 def test_a_suggestion_spells_out_the_axes_that_follow(tmp_path):

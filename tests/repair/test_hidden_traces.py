@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from onnx.printer import to_text
 
 import onnxfix
 from tests.helpers import (
@@ -15,6 +14,7 @@ from tests.helpers import (
     refusal,
     run,
     weights,
+    wiring,
 )
 from tests.repair.length_models import framing
 
@@ -68,9 +68,7 @@ def test_a_suspect_is_counted_and_changes_nothing():
     assert (report.outcome, evidence(report)) == ("unchanged", {"batch": "inferred"})
     assert "suspect" in str(report).splitlines()[0]
     assert onnxfix.Report.from_json(report.to_json()) == report
-    assert list(map(to_text, fixed.graph.node)) == list(
-        map(to_text, softmax_of_one_row().graph.node)
-    )
+    assert list(map(wiring, fixed.graph.node)) == list(map(wiring, softmax_of_one_row().graph.node))
 
 
 def test_a_suspect_is_settled_either_way_by_a_flag_or_by_true_answers():

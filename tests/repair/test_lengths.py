@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pytest
-from onnx.printer import to_text
 
 import onnxfix
 from tests.helpers import (
@@ -18,6 +17,7 @@ from tests.helpers import (
     refusal,
     run,
     weights,
+    wiring,
 )
 from tests.repair.length_models import (
     FIRES,
@@ -72,7 +72,7 @@ def test_a_healthy_model_with_a_limit_is_explained_and_not_changed():
     model = graph(shape, body, "float[batch,1,frames] y", **constants)
     fixed, report = onnxfix.repair_with_report(model)
     assert report.outcome == "unchanged"
-    assert list(map(to_text, fixed.graph.node)) == list(map(to_text, model.graph.node))
+    assert list(map(wiring, fixed.graph.node)) == list(map(wiring, model.graph.node))
     assert str(report.axes[1].limits) == "a multiple of 4, at least 12"
 
 

@@ -170,6 +170,9 @@ REQUESTS = {
 ALWAYS = {"rule-failed", "saved-shapes"}
 # These need more set-up, and have their cases in the other files of this folder.
 ELSEWHERE = {
+    "batch-first",
+    "class-maps",
+    "fixed-sequences",
     "lone-window",
     "roll-up",
     "operand-type",
@@ -218,7 +221,8 @@ def test_a_rewritten_node_keeps_its_name_and_notes_and_sizes_are_shared():
     model.graph.node[0].metadata_props.add(key="source", value="model.py")
     fixed = onnxfix.repair(model, shapes={"x": {1: "seq"}}, batch="none")
     split, merge = (node for node in fixed.graph.node if node.op_type == "Reshape")
-    assert (split.name, split.doc_string, merge.name) == ("split", "splits the heads", "merge")
+    assert (split.name, merge.name) == ("split", "merge")
+    assert split.doc_string.startswith("splits the heads\nonnxfix")
     assert [(e.key, e.value) for n in fixed.graph.node for e in n.metadata_props] == [
         ("source", "model.py")
     ]

@@ -13,6 +13,7 @@ from tests.helpers import (
     feed,
     free_shapes,
     graph,
+    needs_recent,
     refusal,
     run,
     weights,
@@ -180,6 +181,7 @@ def scores(batch=1, seq=5):
 @pytest.mark.parametrize(
     "build", [multi_head, multi_head_by_length, ends_then_starts, embedded, scattered, scores]
 )
+@needs_recent
 def test_axes_are_followed_through_a_fused_operator(build):
     sizes = [{"batch": 3, "seq": 20, "past": 9}, {"batch": 2, "seq": 7, "past": 3}]
     assert evidence(assert_repaired(build, sizes)[1])["batch"] == "verified"

@@ -306,3 +306,40 @@ def test_padding_to_what_may_be_one_block_needs_an_answer_beyond_that_block(seq,
     inputs = feed(build(seq))
     expect = {"y": run(build(seq), inputs)[0]}
     assert axis_of(build(), inputs=inputs, expect=expect, **SEQ).evidence == level
+
+
+def test_a_far_answer_counts_only_if_its_own_input_passed_the_threshold():
+    def build(seq=4):
+        model = windowed(seq, window=8)
+        gate = graph(
+            [1, seq, 4],
+            "a = Sub(x, five)  g = Relu(a)  b = Mul(x, g)  z = Add(b, c)",
+            "float z",
+            five=5.0,
+            c=weights(4),
+        )
+        gate.graph.node[2].input[0] = "y"
+        model.graph.node.extend(gate.graph.node)
+        model.graph.initializer.extend(gate.graph.initializer)
+        model.graph.output[0].name = "z"
+        return model
+
+    assert refusal(build(), reference=source(build), **SEQ)[0].code == "check-failed"
+
+
+@pytest.mark.parametrize(
+    ("view", "level"), [("Reshape(x, ones)", "inferred"), ("Neg(x)", "verified")]
+)
+def test_a_view_that_only_moves_ones_leaves_the_place_of_the_batch_open(view, level):
+    model = graph([1, 1, 3], f"y = {view}", ones=[1, 1, 3])
+    assert axis_of(model, shapes={"x": [1, "batch", 3]}).evidence == level
+
+
+def test_rows_are_found_in_an_axis_that_was_joined_and_then_tiled():
+    def build(batch=2):
+        body = """f = Reshape(x, flat)  g = Sin(f)  c = Concat<axis=0>(f, g)  t = Tile(c, two)
+            y = Reshape(t, apart)"""
+        return graph([batch, 6], body, flat=[-1], two=[2], apart=[4, batch, 6])
+
+    truth = build(3)
+    assert_answers(onnxfix.repair(build(), **BATCH), feed(truth), run(truth, feed(truth)))

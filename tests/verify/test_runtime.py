@@ -15,6 +15,7 @@ import onnxfix
 from onnxfix._budget import Budget
 from onnxfix._errors import InputError
 from onnxfix._verify.runtime import RunError, Runtime
+from tests.helpers import needs_recent
 
 
 def model(text, ir_version=10, opset=21):
@@ -175,6 +176,7 @@ def test_memory_beyond_the_budget_is_refused(runtime, count):
     assert "--check-memory" in str(greedy)
 
 
+@needs_recent
 def test_constant_folding_stays_within_the_budget(runtime):
     folded = model("""g () => (float y) <int64[1] n = {4000000000000}> {
         t = ConstantOfShape(n)

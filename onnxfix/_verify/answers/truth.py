@@ -83,10 +83,10 @@ def _record(
     doubt = f"at {where(run.sizes)} it is close to {source}, but {found.why}" if found else None
     exam.answered += [] if found else [run]
     told: frozenset[str] = frozenset()
-    others: list[FeedMaker] = [lambda sizes: exam.feed(sizes, seed=7), *exam.livelier_feeds()]
-    for make in () if exam.has_empty_output(run.outputs) or not run.sizes else others[:3]:
+    # A louder input would not do: it may pass a threshold that hid a fault from this one.
+    for seed in () if exam.has_empty_output(run.outputs) or not run.sizes else (7, 8, 9):
         with contextlib.suppress(RunError):
-            other = exam.run(make(run.sizes))
+            other = exam.run(exam.feed(run.sizes, seed=seed))
             told |= telling(exam.runner.tolerance, exam.staged.names, run.outputs, want, other)
         if told.issuperset(exam.data_outputs):
             break
@@ -152,7 +152,9 @@ class _Reference:
                     continue
                 run = run_at(self.exam, sizes, feed, optional=True)
                 if run is not None and run.feed is feed:
-                    return [_hold(self.exam, run, want, self.name)]
+                    found = _hold(self.exam, run, want, self.name)
+                    silent = not found.telling.issuperset(self.exam.data_outputs)
+                    return [found, *(self._enliven(run, found.telling) if silent else ())]
         return []
 
     def _enliven(self, quiet: Run, told: frozenset[str]) -> list[Comparison]:
