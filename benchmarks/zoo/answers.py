@@ -1,12 +1,13 @@
 """Run a model on probes and compare with the source's answers.
 
-As a program, `MODEL IN.npz OUT.npz [IN.npz OUT.npz ...]` prints one line of JSON for each
+As a program, `RUNTIME MODEL IN.npz OUT.npz [IN.npz OUT.npz ...]` prints one line of JSON for each
 probe, so that a model which crashes the runtime takes only this process with it.
 """
 
 import json
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +15,29 @@ import onnxruntime as ort
 
 # The largest error allowed, as a share of the root mean square of the true output.
 TOLERANCE = 5e-4
+Runner = Callable[[dict[str, np.ndarray]], Sequence[np.ndarray]]
 
 
 def open_session(model: Path) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.log_severity_level = 4
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def _in_onnxruntime(model: Path) -> Runner:
+    session = open_session(model)
+    return lambda feed: session.run(None, feed)
+
+
+def _in_openvino(model: Path) -> Runner:
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+    import openvino
+
+    compiled = openvino.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    return lambda feed: list(compiled(feed).values())
+
+
+RUNTIMES = {"onnxruntime": _in_onnxruntime, "openvino": _in_openvino}
 
 
 def difference(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> str | None:
@@ -35,12 +53,12 @@ def difference(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> 
     return None
 
 
-def check(session: ort.InferenceSession, inputs: Path, outputs: Path) -> tuple[str, str]:
+def check(run: Runner, inputs: Path, outputs: Path) -> tuple[str, str]:
     """Return "right", "failed" or "wrong", and the reason."""
     with np.load(inputs) as feed, np.load(outputs) as answers:
         arrays, expected = dict(feed), list(answers.values())
     try:
-        actual = session.run(None, arrays)
+        actual = run(arrays)
     except Exception as error:  # The runtime's errors share no narrower base class.
         return "failed", str(error)
     reason = difference(actual, expected)
@@ -53,10 +71,10 @@ def parse(printed: str) -> list[tuple[str, str]]:
 
 
 def main() -> None:
-    model, *files = map(Path, sys.argv[1:])
-    session = open_session(model)
+    model, *files = map(Path, sys.argv[2:])
+    run = RUNTIMES[sys.argv[1]](model)
     for inputs, outputs in zip(files[::2], files[1::2], strict=True):
-        print(json.dumps(check(session, inputs, outputs)), flush=True)
+        print(json.dumps(check(run, inputs, outputs)), flush=True)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ class Result:
     seconds: float
     detail: str
     evidence: dict[str, str] = field(default_factory=dict)
+    openvino: str = ""  # the verdict there, for a result of onnxfix that is right
 
     def save(self, cache: Path) -> None:
         with staged(_path(cache, self.tool, self.case)) as path:

@@ -27,18 +27,25 @@ def score(name: str, case: Case, cache: Path) -> tuple[Result, str]:
             verdict, detail = judge(out, case, cache)
         else:
             verdict, detail = "refused" if tool.refused(done, out) else "broken", done.last_line
+        in_openvino = name == "onnxfix" and verdict == "right"
+        openvino = (
+            ": ".join(filter(None, judge(out, case, cache, "openvino"))) if in_openvino else ""
+        )
         evidence = _evidence(out.with_name(REPORT)) if done.code == 0 else {}
     detail = detail.replace(str(out), out.name)
     marked = case.static.source.data_dependent
-    result = Result(name, case.name, case.kind, marked, verdict, done.seconds, detail, evidence)
+    facts = name, case.name, case.kind, marked, verdict, done.seconds
+    result = Result(*facts, detail, evidence, openvino)
     return result, f"$ {shlex.join(map(str, command))}\n{done.printed}"
 
 
-def judge(model: Path, case: Case, cache: Path) -> tuple[Verdict, str]:
+def judge(
+    model: Path, case: Case, cache: Path, runtime: str = "onnxruntime"
+) -> tuple[Verdict, str]:
     """One wrong answer makes a model silently wrong, even if it fails at other sizes."""
     probes = case.probes
     files = [path for probe in probes for path in probe.paths(cache)]
-    done = run([sys.executable, "-m", answers.__name__, model, *files], timeout=TIMEOUT)
+    done = run([sys.executable, "-m", answers.__name__, runtime, model, *files], timeout=TIMEOUT)
     checked = list(zip(probes, answers.parse(done.stdout), strict=False))
     for probe, (outcome, reason) in checked:
         if outcome == "wrong":

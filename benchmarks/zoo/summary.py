@@ -50,6 +50,9 @@ def table(results: Sequence[Result]) -> str:
         for name, tool in TOOLS.items()
         if tool.kinds != KINDS and any(result.tool == name for result in results)
     ]
+    if tried := [result for result in results if result.openvino]:
+        wrong = [f"{r.case} is {r.openvino}" for r in tried if not r.openvino.startswith("right")]
+        notes += [f"In OpenVINO {len(tried) - len(wrong)} of {len(tried)} are right too.", *wrong]
     if any(result.data_dependent for result in results):
         notes.append("In a data-dependent case the output's length depends on the input's values.")
     return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", *notes]).strip()

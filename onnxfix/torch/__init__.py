@@ -7,6 +7,11 @@ if _find_spec("torch") is None:
         "onnxfix.torch needs PyTorch; install it with: pip install torch", name="torch"
     )
 
+import torch as _torch
+
+if _torch.__version__ < "2.9":  # it compares as a version
+    raise ImportError(f"onnxfix.torch needs PyTorch 2.9 or later, and this is {_torch.__version__}")
+
 from onnxfix.torch._export import export
 from onnxfix.torch._hook import hook
 from onnxfix.torch._reports import reports

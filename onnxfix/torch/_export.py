@@ -98,7 +98,8 @@ def _exclusively() -> Iterator[None]:
 
 def _exporter(module: Any, args: Any, f: Any, options: dict[str, Any], folder: Path) -> Exporter:
     kwargs = options.pop("kwargs", None)
-    if isinstance(module, getattr(torch.onnx, "ExportableModule", ())):  # not in older releases
+    exportable: Any = getattr(torch.onnx, "ExportableModule", ())  # not in torch 2.9
+    if isinstance(module, exportable):
         options["dynamo"] = True
         if isinstance(args, tuple) and not args and not kwargs:
             args, kwargs = module.example_arguments()

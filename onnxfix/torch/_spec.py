@@ -137,7 +137,8 @@ def _outline(arguments: Arguments) -> Any:
     def build(tree: pytree.TreeSpec) -> Any:
         if tree.is_leaf():
             return _Leaf(next(positions))
-        children = [build(child) for child in tree.children()]
+        specs = tree.children() if hasattr(tree, "children") else tree.children_specs  # torch 2.9
+        children = list(map(build, specs))
         if tree.type not in pytree.BUILTIN_TYPES:
             return children
         return pytree.SUPPORTED_NODES[tree.type].unflatten_fn(children, tree.context)

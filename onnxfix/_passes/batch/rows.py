@@ -113,11 +113,23 @@ class _Batcher:
     def _shape(self, node: ir.Node) -> None:
         """What follows was written for one row, so it must go on seeing the shape of one."""
         result = node.outputs[0]
-        if result.uses() or not result.is_graph_output():
+        if (result.uses() or not result.is_graph_output()) and not self._skips_the_batch(node):
             row = self.placement.row(node.inputs[0])
             start, end = node.attributes.get_int("start", 0), node.attributes.get_int("end")
             expr = sizes(row[start:end]) if node.op_type == "Shape" else scalar(product(row))
             self.rewrite.edit(node).results[0] = call("Identity", expr)
+
+    def _skips_the_batch(self, node: ir.Node) -> bool:
+        """Whether only other axes are read from the Shape of an input, so that it can stay."""
+        value, result = node.inputs[0], node.outputs[0]
+        if value not in self.inputs or node.attributes or result.is_graph_output():
+            return False
+        assert value is not None
+        rank, uses = len(self.placement.row(value)), result.uses()
+        if any((user.op_type, index) != ("Gather", 0) for user, index in uses) or not rank:
+            return False
+        picks = [self.analysis.operand(user, 1).value for user, _ in uses]
+        return all(at is not None and self.inputs[value] not in at % rank for at in picks)
 
     def _node(self, node: ir.Node, option: Option) -> None:
         operands = {i: self._in_layout(node.inputs[i], x) for i, x in option.inputs.items()}

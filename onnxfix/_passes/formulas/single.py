@@ -144,7 +144,10 @@ def _grid(use: Use, array: np.ndarray, dims: Shape) -> Expr | None:
         return None
     if not axes:
         use.kinds["identical copies"] = None
-    expr = call("Expand", expr, sizes(leaf.size for leaf in leaves))
+    if grid.size == 1:
+        return call("Expand", const(grid.reshape([1] * len(dims))), sizes(dim.size for dim in dims))
+    if not axes or any(n == 1 != leaf.size for n, leaf in zip(grid.shape, leaves, strict=True)):
+        expr = call("Expand", expr, sizes(leaf.size for leaf in leaves))
     return expr if len(leaves) == len(dims) else reshape(expr, (dim.size for dim in dims))
 
 
