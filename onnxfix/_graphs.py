@@ -54,3 +54,9 @@ def downstream(
         if any(reached.intersection(reader.inputs) for reader in readers):
             reached.update(node.outputs)
     return reached
+
+
+def overridable(model: ir.Model) -> set[ir.Value]:
+    """The values that look constant, and rest on an input whose default a caller may replace."""
+    defaults = [v for v in model.graph.inputs if v.is_initializer() and model.ir_version > 3]
+    return {*defaults, *downstream(model, defaults)}

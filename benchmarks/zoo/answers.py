@@ -18,14 +18,10 @@ TOLERANCE = 5e-4
 Runner = Callable[[dict[str, np.ndarray]], Sequence[np.ndarray]]
 
 
-def open_session(model: Path) -> ort.InferenceSession:
+def _in_onnxruntime(model: Path) -> Runner:
     options = ort.SessionOptions()
     options.log_severity_level = 4
-    return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-
-
-def _in_onnxruntime(model: Path) -> Runner:
-    session = open_session(model)
+    session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return lambda feed: session.run(None, feed)
 
 

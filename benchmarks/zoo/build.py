@@ -41,7 +41,7 @@ def _build_source(source: Source, cases: Sequence[Case], cache: Path) -> None:
         if not static.path(cache).exists():
             with staged(static.path(cache)) as path:
                 model.write(static.maker, make_feed(source, static.sizes), path)
-                session = answers.open_session(path)
-                outcome, reason = answers.check(session, *case.traced_probe.paths(cache))
+                run = answers.RUNTIMES["onnxruntime"](path)
+                outcome, reason = answers.check(run, *case.traced_probe.paths(cache))
                 if outcome != "right":
                     raise RuntimeError(f"{static.name} does not match its source: {reason}")

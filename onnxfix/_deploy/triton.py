@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnxfix._errors import InputError
+from onnxfix._families import DYNAMIC_QUANTIZERS
 from onnxfix._graphs import dims_of, real_inputs
 from onnxfix._results import Axis, Results
 
@@ -41,6 +42,8 @@ def _obstacle(model: ir.Model, report: Results, batch: Axis | None) -> str | Non
         return "it has no batch that takes any size"
     if any(finding.code == "coupled-rows" for finding in report.findings):
         return "the answer for one row depends on the others"
+    if any(node.op_type in DYNAMIC_QUANTIZERS for node in model.graph.all_nodes()):
+        return "dynamic quantization takes one scale from all the rows"
     firsts = {
         (dims_of(value) or (None,))[0] for value in (*real_inputs(model), *model.graph.outputs)
     }

@@ -56,11 +56,13 @@ def _ultralytics(entries: dict[str, str], old: Dims, new: Dims) -> dict[str, str
         return {}
     cells = new[1:3] if new[3] in (1, 3) else new[2:]
     values: dict[str, object] = {"batch": new[0]} if isinstance(new[0], int) else {}
-    values |= {"imgsz": list(cells)} if all(isinstance(n, int) for n in cells) else {}
+    traced = old[1:3] if new[3] in (1, 3) else old[2:]
+    usual = [n if isinstance(n, int) else was for n, was in zip(cells, traced, strict=True)]
+    values |= {"imgsz": usual} if all(isinstance(n, int) for n in usual) else {}
     found = {name: str(value) for name, value in values.items()}
     try:
         arguments = dict(ast.literal_eval(entries.get("args", "")))
     except (SyntaxError, TypeError, ValueError):
         return found
-    values["dynamic"] = "imgsz" not in values
+    values["dynamic"] = not all(isinstance(n, int) for n in cells)
     return found | {"args": str(arguments | {k: v for k, v in values.items() if k in arguments})}

@@ -122,6 +122,6 @@ PASSES: dict[Stage, tuple[Pass, ...]] = {
     Stage.TENSORS: (class_maps.PASS,),
     Stage.BATCH_FIRST: (batch_first.PASS,),
     Stage.PIN: (input_shapes.PASS, pin_axes.PASS, output_shape.PASS, stale_annotation.PASS),
-    Stage.BRANCHES: (constant_branches.PASS,),
+    Stage.BRANCHES: (constant_branches.LATE_PASS,),
     Stage.SEQUENCES: (fixed_sequences.PASS,),
 }

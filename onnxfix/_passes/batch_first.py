@@ -77,7 +77,11 @@ def _in_front(
     """The output with the batch in front, and its shape then."""
     shape = [dim.size for dim in dims]
     holding = [axis for axis, size in enumerate(shape) if size.atoms & batch.atoms]
-    if not holding and analysis.tensors[value].origin is not Origin.DATA:
+    tensor = analysis.tensors[value]
+    entries = () if tensor.sizes is None else tensor.sizes.flat
+    if (value.is_graph_input() and holding != [0]) or any(s.atoms & batch.atoms for s in entries):
+        return None
+    if not holding and tensor.origin is not Origin.DATA:
         return call("Expand", ref(value), sizes([batch, *[1] * len(shape)])), [batch, *shape]
     if len(holding) != 1 or (each := shape[axis := holding[0]].divide(batch)) is None:
         return None

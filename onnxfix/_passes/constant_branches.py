@@ -10,17 +10,20 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnxfix._graphs import bodies, key
+from onnxfix._graphs import bodies, key, overridable
 from onnxfix._passes.base import Context, Pass
 from onnxfix._rewrite.edits import Rewrite
 from onnxfix._rewrite.tidy import drop_unused
 from onnxfix._shapes.facts import TakenBranch
 
 
-def plan(context: Context) -> Rewrite:
+def plan(context: Context, keeps_switches: bool = False) -> Rewrite:
+    """With `keeps_switches`, an If stays if an input with a default decides it."""
+    switches = overridable(context.model) if keeps_switches else set()
     taken = {
         key(node): next(name for name, body in bodies(node).items() if body is fact.graph)
         for node, fact in context.analysis.facts(TakenBranch).items()
+        if node.inputs[0] not in switches
     }
     return Rewrite(transform=functools.partial(_inline, taken) if taken else None)
 
@@ -48,3 +51,4 @@ def _inline(taken: Mapping[str, str], model: ir.Model) -> ir.Model:
 
 
 PASS = Pass("constant-branches", plan)
+LATE_PASS = Pass(PASS.name, functools.partial(plan, keeps_switches=True))

@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix._graphs import label
+from onnxfix._graphs import downstream, label, overridable
 from onnxfix._passes.base import Context, Pass
 from onnxfix._passes.sequence_pieces import piece_of
 from onnxfix._results import Finding
@@ -20,9 +20,13 @@ CODE = "fixed-sequence"
 
 
 def plan(context: Context) -> Rewrite:
-    rewrite = Rewrite()
+    rewrite, switches = Rewrite(), overridable(context.model)
+    # A position or a count that a caller can set is not fixed.
+    nodes = context.nodes("SequenceAt", "SequenceInsert", "SequenceErase", "SplitToSequence")
+    last = (n for n in nodes if len(n.inputs) > 1 + (n.op_type == "SequenceInsert"))
+    open_ = downstream(context.model, (n.outputs[0] for n in last if n.inputs[-1] in switches))
     for node in context.nodes("SequenceAt", "ConcatFromSequence", "SequenceLength"):
-        if (result := _result(context.analysis, node)) is not None:
+        if node.outputs[0] not in open_ and (result := _result(context.analysis, node)):
             rewrite.edit(node).results[0] = result
             message = "a sequence of fixed length became tensors"
             rewrite.findings.append(Finding(CODE, label(node), "note", message))

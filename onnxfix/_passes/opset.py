@@ -21,12 +21,16 @@ from onnxfix._rewrite.edits import Rewrite
 
 OLDEST_LOADED = 7
 OLD_RESIZE = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+HIGHER = "give a higher --ir-version, or none"
 HIDDEN = "onnxfix.hidden"
 
 
 def plan(context: Context) -> Rewrite:
     old = context.model.opset_imports[""]
     if old > (newest := _newest(context)):
+        if newest < 13 <= old and (node := _inner_softmax(context)) is not None:
+            message = f"before opset 13, {node.op_type} also spans the axes after its own"
+            return Rewrite(findings=[refused("old-opset", node, message, HIGHER)])
         message = "the opset was lowered, since it is newer than that IR version"
         findings = [Finding("opset-lowered", None, "note", message, str(old), str(newest))]
         return Rewrite(transform=lambda model: _convert(model, int(newest)), findings=findings)
@@ -34,6 +38,14 @@ def plan(context: Context) -> Rewrite:
         return Rewrite()
     message = "the runtime does not load the model's opset, which was raised"
     return Rewrite(transform=_modernise, findings=[note(message, old, OLDEST_LOADED)])
+
+
+def _inner_softmax(context: Context) -> ir.Node | None:
+    for node in context.nodes("Softmax", "LogSoftmax", "Hardmax"):
+        last = len(context.analysis.shape(node.inputs[0]) or ()) - 1
+        if node.attributes.get_int("axis", -1) not in (-1, last):
+            return node
+    return None
 
 
 def _newest(context: Context) -> float:
@@ -51,9 +63,8 @@ def raising_to(opset: int) -> Pass:
         old = context.model.opset_imports[""]
         if opset > _newest(context):
             message = f"the repair needs opset {opset}, which is newer than that IR version"
-            advice = "give a higher --ir-version, or none"
             return Rewrite(
-                findings=[refused("old-opset", last_node(context.model), message, advice)]
+                findings=[refused("old-opset", last_node(context.model), message, HIGHER)]
             )
         message = "the repair cannot be written in the model's opset, which was raised"
         findings = [note(message, old, opset)]

@@ -16,6 +16,7 @@ from onnxfix._findings import Choices
 from onnxfix._passes.base import Context, Pass
 from onnxfix._results import listed
 from onnxfix._rewrite.edits import Guard, Rewrite
+from onnxfix._rewrite.expr import call, ref, sizes
 from onnxfix._rewrite.pattern import Builder, PatternRule
 from onnxfix._shapes.analysis import ShapeAnalysis, SizeOperand
 from onnxfix._shapes.ops.windows import CONVOLUTIONS, POOLS, Sliding, Window, is_same, windows_of
@@ -32,7 +33,7 @@ CHOICES = ("limit", "explicit", "same")
 class FitsSame:
     """The pads of a node, with those of a Pad in front, are what SAME gives at the traced size."""
 
-    strided: list[Window]
+    windows: list[Window]
     choice: str | None  # None if nothing about this node raised the question
     has_pad: bool = False
 
@@ -58,39 +59,65 @@ def _question(op: Site, own: list[Window]) -> None:
         padding = None
     windows = own if padding is None else _before_padding(op, own, padding)
     if (same := _read(op, windows, padding.node if padding else None)) is not None:
-        if same:
+        if same and _can_follow(op.node, windows, None):
             op.note(FitsSame(windows, "same"))
             op.assumed_attributes["auto_pad"] = "SAME_UPPER"
         return
-    strided = [w for w in windows if w.stride > 1 and w.span != 1 and not w.dim.static]
-    if not strided or any((w.before, w.after) != w.same_padding for w in windows):
+    strided = _strided(windows)
+    upper = all((w.before, w.after) == w.same_padding for w in windows)
+    if not strided or not (upper or all((w.after, w.before) == w.same_padding for w in windows)):
         return
     if not all(symbol.recorded for w in strided for symbol in w.dim.size.symbols):
         return
     if padding is not None and any(size.number is None for size in padding.stored):
         return  # the graph works them out
     # tf2onnx writes `pads` for SAME, and leaves the attribute out for VALID.
-    converted = op.analysis.model.producer_name in ("tf2onnx", "keras2onnx") and op.attr("pads")
+    converted = op.analysis.model.producer_name in ("tf2onnx", "keras2onnx")
+    if converted and padding is None and not op.attr("pads"):
+        return
     rounds_up = padding is not None and _rounds_up(op, padding.node, strided)
-    uneven, pads = any(w.before != w.after for w in strided), any(w.after for w in strided)
-    choice = None
-    if converted or rounds_up or uneven or (pads and op.choices.answer(CODE, op.node)):
+    if op.node.op_type in POOLS and not (converted or rounds_up or any(w.after for w in strided)):
+        return  # pools tile their map in any model
+    choice, uneven = None, any(w.before != w.after for w in strided)
+    if converted or rounds_up or uneven or op.choices.answer(CODE, op.node):
         # Images are often padded explicitly in just this way. Sequences are not.
         likely = rounds_up or (converted and padding is None and len(strided) == 1)
-        shared = padding is not None and len(padding.node.outputs[0].uses()) > 1
-        choice = _ask(op.choices, op.node, "same" if likely and not shared else "limit", shared)
-    if choice or pads:
-        op.note(FitsSame(strided, choice, padding is not None))
+        possible = upper and _can_follow(op.node, windows, padding)
+        choice = _ask(op.choices, op.node, "same" if likely and possible else "limit", possible)
+    op.note(FitsSame(windows, choice, padding is not None))
     if choice == "same" and padding is None:
         op.assumed_attributes["auto_pad"] = "SAME_UPPER"
     elif choice == "same" and padding is not None:
         _pad_as_same(op, own, windows, padding)
 
 
-def _ask(choices: Choices, node: ir.Node, default: str, shared: bool = False) -> str:
-    """A Pad that is `shared` with other nodes cannot change for one."""
+def _strided(windows: list[Window]) -> list[Window]:
+    return [w for w in windows if w.stride > 1 and w.span != 1 and not w.dim.static]
+
+
+def _can_follow(node: ir.Node, windows: list[Window], padding: SizeOperand | None) -> bool:
+    """Whether SAME can be written for the node. A Pad that others share cannot change for it."""
+    if padding is not None:
+        return len(padding.node.outputs[0].uses()) == 1
+    return node.op_type == "Conv" or _takes_auto_pad(node, windows)
+
+
+def _takes_auto_pad(node: ir.Node, windows: list[Window]) -> bool:
+    """The runtime rejects SAME with a dilation, and shifts a window that is short of its stride."""
+    dilated = any(step > 1 for step in node.attributes.get_ints("dilations", ()))
+    return not dilated and all(w.stride <= w.span.traced + 1 for w in windows)
+
+
+def _ask(choices: Choices, node: ir.Node, default: str, can_follow: bool = True) -> str:
     message = "the pads may have been SAME padding, which differs at sizes with another remainder"
-    return choices.ask(CODE, node, message, CHOICES[:-1] if shared else CHOICES, default=default)
+    return choices.ask(CODE, node, message, CHOICES[: 2 + can_follow], default=default)
+
+
+def _amounts(window: Window, size: Size) -> tuple[Size, Size]:
+    """What SAME puts before and after an axis of this size."""
+    total = (ceil_div(size, window.stride) - 1) * window.stride + window.span - size
+    total = total if window.span.traced >= window.stride else maximum(total, 0)
+    return total // 2, total - total // 2
 
 
 def _before_padding(op: Site, own: list[Window], padding: SizeOperand) -> list[Window]:
@@ -116,22 +143,20 @@ def _pad_as_same(op: Site, own: list[Window], windows: list[Window], padding: Si
     result = op.analysis.tensors[padding.node.outputs[0]]
     dims = list(result.shape or ())
     for axis, (kept, window) in enumerate(zip(own, windows, strict=True), 2):
-        size, stride = window.dim.size, window.stride
-        total = (ceil_div(size, stride) - 1) * stride + window.span - size
-        total = total if window.span.traced >= stride else maximum(total, 0)
-        padding.required[axis] = total // 2 - kept.before
-        padding.required[axis + len(dims)] = total - total // 2 - kept.after
-        dims[axis] = Dim(size + total - kept.before - kept.after)
+        before, after = _amounts(window, window.dim.size)
+        padding.required[axis] = before - kept.before
+        padding.required[axis + len(dims)] = after - kept.after
+        dims[axis] = Dim(window.dim.size + before + after - kept.before - kept.after)
     result.shape = tuple(dims)
 
 
 def _read(op: Site, windows: list[Window], pad: ir.Node | None) -> bool | None:
     """Whether the node's own pads are SAME, if the other exports show that."""
-    others, sizes = op.analysis.others, [op.solver.size(window.dim.size) for window in windows]
+    others, lengths = op.analysis.others, [op.solver.size(window.dim.size) for window in windows]
     if pad is not None and others.moved(pad, 1):
         return False  # the Pad gets a formula
     pads, own = others.attributes(op.node, "pads"), list(op.attr("pads") or ())
-    if not pads or any(size.has(Kind.MAYBE_BAKED, Kind.OPAQUE, Kind.DATA) for size in sizes):
+    if not pads or any(size.has(Kind.MAYBE_BAKED, Kind.OPAQUE, Kind.DATA) for size in lengths):
         return None
     if not any(window.stride > 1 for window in windows):
         return None
@@ -142,7 +167,7 @@ def _read(op: Site, windows: list[Window], pad: ir.Node | None) -> bool | None:
         ]
     for at, found in stated:
         there = (
-            replace(w, dim=Dim.of(s.evaluate(at))) for w, s in zip(windows, sizes, strict=True)
+            replace(w, dim=Dim.of(s.evaluate(at))) for w, s in zip(windows, lengths, strict=True)
         )
         same = [
             n for side in zip(*(window.same_padding for window in there), strict=True) for n in side
@@ -160,10 +185,8 @@ def plan(context: Context) -> Rewrite:
     for node, fact in facts.items():
         choice = fact.choice or (in_doubt and _ask(context.choices, node, "limit"))
         if choice == "same" and not fact.has_pad:
-            rewrite.use(PadAsSame, node, None)
-            pads = listed(node.attributes.get_ints("pads", ()))
-            rewrite.found(CODE, node, "SAME padding became numbers", pads, "SAME_UPPER")
-        for window in fact.strided if choice == "limit" else ():
+            _restore(analysis, rewrite, node, fact.windows)
+        for window in _strided(fact.windows) if choice == "limit" else ():
             size, stride = analysis.solver.size(window.dim.size), window.stride
             if size.has(Kind.FREE):
                 rule = f"({size}) % {stride} == {size.traced % stride}"
@@ -171,6 +194,21 @@ def plan(context: Context) -> Rewrite:
                     Guard(size % stride, Size.of(size.traced % stride), True, rule)
                 )
     return rewrite
+
+
+def _restore(
+    analysis: ShapeAnalysis, rewrite: Rewrite, node: ir.Node, windows: list[Window]
+) -> None:
+    pads, after = listed(node.attributes.get_ints("pads", ())), "SAME_UPPER"
+    if _takes_auto_pad(node, windows):
+        rewrite.use(PadAsSame, node, None)
+    else:
+        amounts = [_amounts(window, analysis.solver.size(window.dim.size)) for window in windows]
+        entries = [entry for side in zip(*amounts, strict=True) for entry in (0, 0, *side)]
+        edit, after = rewrite.edit(node), "a Pad"
+        edit.operands[0] = call("Pad", ref(node.inputs[0]), sizes(entries))
+        edit.attributes["pads"] = None
+    rewrite.found(CODE, node, "SAME padding became numbers", pads, after)
 
 
 def doubtful_sizes(analysis: ShapeAnalysis) -> Iterator[tuple[Size, int]]:

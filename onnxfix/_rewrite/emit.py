@@ -23,6 +23,7 @@ FIRST_OPSET |= {
     "CastLike": 15,
     "GreaterOrEqual": 12,
     "Resize": 13,
+    "Pad": 11,
 }  # for integers, where that matters
 AXES_AS_INPUT = dict.fromkeys(REDUCTIONS, 18) | {
     "ReduceSum": 13,

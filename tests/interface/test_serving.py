@@ -90,6 +90,7 @@ def test_an_output_that_no_row_affects_is_repeated():
     [
         ("float[batch,3] x", "y = ReduceSum<keepdims=0>(x, zero)", "float[3] y"),
         ("float[batch,3] x, float[3] gain", "y = Mul(x, gain)", "float[batch,3] y"),
+        ("float[batch,3] x", "y = Shape(x)", "int64[2] y"),
     ],
 )
 def test_what_has_no_batch_to_put_first_is_refused(inputs, body, output):
@@ -142,6 +143,22 @@ def test_an_if_that_the_shapes_decide_goes(options):
 def test_an_if_on_a_free_size_stays_and_is_named():
     fixed, report = onnxfix.repair_with_report(branching("Equal(rows, one)"), portable=True)
     assert "If" in operators(fixed) and "not-portable" in codes(report, "note")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = If(on) <then_branch = t () => (float[2] p) { p = Sin(x) },"
+        " else_branch = e () => (float[2] q) { q = Cos(x) }>",
+        "a = Cos(x)  b = Sin(x)  s = SequenceConstruct(a, b)"
+        "  i = Cast<to=7>(on)  y = SequenceAt(s, i)",
+    ],
+    ids=["If", "SequenceAt"],
+)
+def test_a_switch_with_a_default_goes_on_working(body):
+    model = graph("float[2] x, bool on", body, "float[2] y", on=True)
+    fixed, x = onnxfix.repair(model, portable=True, keep_static=True), weights(2)
+    assert_answers(fixed, {"x": x, "on": np.array(False)}, [np.cos(x)])
 
 
 SEQUENCES = {
@@ -217,8 +234,15 @@ def test_triton_batches_a_model_with_independent_rows(tmp_path):
     )
 
 
-def test_triton_never_mixes_requests_whose_rows_are_coupled(tmp_path):
-    model = graph([2, 3], "m = ReduceMax(x)  y = Sub(x, m)")
+@pytest.mark.parametrize(
+    "body",
+    [
+        "m = ReduceMax(x)  y = Sub(x, m)",
+        "q, s, z = DynamicQuantizeLinear(x)  y = DequantizeLinear(q, s, z)",
+    ],
+)
+def test_triton_never_mixes_requests_whose_rows_are_coupled(tmp_path, body):
+    model = graph([2, 3], body)
     config = configured(tmp_path, model, shapes={"x": ["batch", 3]})
     assert (config.max_batch_size, config.input[0].dims) == (0, [-1, 3])
     assert not config.HasField("dynamic_batching")
@@ -291,6 +315,8 @@ def test_the_opset_is_lowered_with_the_ir_version():
 
 def test_an_opset_that_cannot_be_lowered_is_refused():
     assert refusal(graph([1, 3], "y = Gelu(x)", opset=20), ir_version=8)[0].code == "old-opset"
+    inner = graph([1, 3, 2], "y = Softmax<axis=1>(x)", opset=13)
+    assert refusal(inner, ir_version=6, verify=False)[0].code == "old-opset"
 
 
 def test_outputs_get_the_simplest_names_that_the_limits_allow():

@@ -76,6 +76,12 @@ def test_a_learned_grid_is_never_resized_unasked(indexed):
     assert finding.code == "position-grid" and "position-grid=bicubic" in finding.message
 
 
+def test_one_axis_of_a_grid_is_not_cropped_unasked():
+    model = graph([1, 6, 7, 7], "y = Add(x, grid)", grid=weights(1, 6, 7, 7))
+    assert refusal(model, shapes=[1, 6, 7, -1])[0].code == "position-table"
+    assert not refusal(model, shapes=[1, 6, -1, -1])[1].suggestion
+
+
 def test_a_grid_is_folded_again_at_a_new_fixed_size():
     options = {"shapes": {"x": [1, 3, 48, 24]}, "assume": {"position-grid": "bicubic"}}
     fixed, truth = onnxfix.repair(vit(), **options), vit(48, 24)
@@ -153,6 +159,18 @@ def test_shifted_windows_at_every_multiple_and_a_guard_elsewhere(form):
     assert [(a.limits.multiple_of, a.limits.min) for a in report.axes] == [(step, 2 * step)] * 2
     stops(fixed, height=33, width=32)
     stops(fixed, height=step, width=32)
+
+
+def test_a_roll_by_half_the_map_follows_it():
+    def build(height=22, width=22):
+        stored = {"half": [-(height // 2)], "zero": [0], "end": [END], "axis1": [1], "axis2": [1]}
+        return graph(
+            [1, height, width],
+            f"{roll('r', 'x', 'half').partition('ra =')[0]} y = Neg(r1)",
+            **stored,
+        )
+
+    assert_repaired(build, ODD)
 
 
 def test_a_mask_whose_last_window_differs_with_no_shift_is_refused():
@@ -344,6 +362,31 @@ def test_the_limit_covers_the_pads_that_came_out_even():
     stops(fixed, height=20, width=18)
     truth = same(22, 14)
     assert_answers(fixed, feed(truth), run(truth, feed(truth)))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation"),
+    [(3, 8, 1), (3, 2, 2), (2, 2, 1)],
+    ids=["gaps", "dilated", "tiles"],
+)
+def test_same_is_restored_where_auto_pad_would_not_do_and_where_the_pads_were_0(
+    kernel, stride, dilation
+):
+    def build(height=32, width=32):
+        sizes = np.array([height, width])
+        total = ((-(-sizes // stride) - 1) * stride + (kernel - 1) * dilation + 1 - sizes).clip(0)
+        pads = [*(total // 2).tolist(), *(total - total // 2).tolist()]
+        body = f"y = Conv<strides={[stride] * 2}, dilations={[dilation] * 2}, pads={pads}>(x, k)"
+        return graph([1, 2, height, width], body, k=weights(2, 2, kernel, kernel))
+
+    assert_repaired(build, [*ODD, {"height": 33, "width": 40}], assume={"same-padding": "same"})
+
+
+def test_pads_that_may_be_same_with_the_odd_cell_in_front_limit_the_size():
+    model = graph(
+        [1, 2, 8, 8], "y = Conv<strides=[2,2], pads=[1,1,0,0]>(x, k)", k=weights(2, 2, 3, 3)
+    )
+    stops(onnxfix.repair(model, shapes=[1, 2, -1, -1]), height=9, width=8)
 
 
 def test_a_refusal_that_same_padding_would_lift_says_so():

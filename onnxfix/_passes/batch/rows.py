@@ -129,7 +129,7 @@ class _Batcher:
         if any((user.op_type, index) != ("Gather", 0) for user, index in uses) or not rank:
             return False
         picks = [self.analysis.operand(user, 1).value for user, _ in uses]
-        return all(at is not None and self.inputs[value] not in at % rank for at in picks)
+        return all(at is not None and (at % rank != self.inputs[value]).all() for at in picks)
 
     def _node(self, node: ir.Node, option: Option) -> None:
         operands = {i: self._in_layout(node.inputs[i], x) for i, x in option.inputs.items()}

@@ -30,13 +30,13 @@ INTERPOLATIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def spans_a_map(analysis: ShapeAnalysis, axes: Axes) -> bool:
+def spans_a_map(analysis: ShapeAnalysis, axes: Axes, rank: int = 3) -> bool:
     """Whether the axes are the free ones of an image, as opposed to pairs of positions."""
     batch = analysis.reading.batch
     own = sorted(symbol.key for size in axes.values() for symbol in size.symbols)
     for shape in analysis.reading.inputs.values():
         lengths = (dim.size for dim in shape or () if dim.size != batch)
-        if len(shape or ()) > 2 and own == sorted(s.key for n in lengths for s in n.symbols):
+        if len(shape or ()) >= rank and own == sorted(s.key for n in lengths for s in n.symbols):
             return len(own) == len(axes) <= 2
     return False
 

@@ -291,6 +291,9 @@ def _table(use: Use, array: np.ndarray, dims: Shape) -> Expr:
     # Tables of relative positions, which are multiplied into the scores, often count down. A
     # single number for each position is more often a layer's bias.
     doubtful = len(axes) == 1 and (use.node.op_type in PRODUCTS or array.size == size.traced)
+    # One axis of a grid over an image is as likely resized.
+    is_grid = sum(count > 1 for count in array.shape) > 2 and use.node.op_type == "Add"
+    doubtful |= is_grid and position_grid.spans_a_map(use.analysis, axes, rank=4)
     last = position_table.takes_last_rows(use.choices, use.node, use.index, size, not doubtful)
     starts = [count.traced - count if last else 0 for count in counts]
     ends = [start + count for start, count in zip(starts, counts, strict=True)]

@@ -212,6 +212,8 @@ def _from_end(op: Site, dim: Dim, count: int, topic: str) -> Size:
                 options |= {str(s): s for s in _related(op, op.solver.size(dim.size), count)}
             size = op.solver.size(dim.size)
             default = "fixed" if count <= max(windows_of(op.analysis, size), default=0) else None
+            if other_half(op.node) and not default and NEAR < count == size.traced // 2:
+                options["share"], default = size // 2, "share"  # as in fftshift
             _choose(op, back, options, f"the last {count} of {size} are meant", topic, default)
 
     op.later(Turn.CUTS, settle, after=dim)
