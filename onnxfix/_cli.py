@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 import contextlib
 import gc
+import io
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
 from onnxfix import __version__, _flags, _options
 from onnxfix._budget import Budget
@@ -184,7 +185,17 @@ def _joined(words: Sequence[str]) -> list[str]:
 
 
 def _complain(message: str) -> None:
-    print(f"onnxfix: {plain(message)}", file=sys.stderr)
+    with _optional(sys.stderr):
+        print(f"onnxfix: {plain(message)}", file=sys.stderr or io.StringIO(), flush=True)
+
+
+@contextlib.contextmanager
+def _optional(stream: TextIO) -> Iterator[None]:
+    """Text that cannot be written changes no exit status, which says what became of the model."""
+    try:
+        yield
+    except OSError:  # Python would flush again on exit, and complain
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _read_options(arguments: argparse.Namespace) -> _options.Options:
@@ -214,15 +225,16 @@ def _read_options(arguments: argparse.Namespace) -> _options.Options:
 
 @contextlib.contextmanager
 def _interruptible() -> Iterator[None]:
-    """Treat SIGTERM like Ctrl-C, so that scratch files and the child process are cleared away."""
-    if threading.current_thread() is not threading.main_thread():
+    """Treat SIGTERM and SIGHUP like Ctrl-C, so that scratch files and the child are cleared away.
+
+    A signal that is ignored, as under nohup, stays so.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGHUP") and is_main]
+    with contextlib.ExitStack() as stack:
+        for number in (n for n in numbers if signal.getsignal(n) is not signal.SIG_IGN):
+            stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         yield
-        return
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 @contextlib.contextmanager
@@ -254,21 +266,27 @@ def _run(arguments: argparse.Namespace, options: _options.Options) -> int:
     failed = report.outcome in ("refused", "faulty")
     if path is not None:
         _files.write_text(path, report.to_json() + "\n")
-    try:
-        if arguments.report == "-":
+    if arguments.report == "-":
+        with _optional(sys.stdout):
             print(report.to_json(), flush=True)
-        if failed or not arguments.quiet:
-            _show(report, arguments.verbose, arguments.report == "-" or report.outcome == "refused")
-    except BrokenPipeError:  # Python would flush again on exit, and complain
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    stream = sys.stderr if arguments.report == "-" or report.outcome == "refused" else sys.stdout
+    if stream and (failed or not arguments.quiet):
+        with _optional(stream):
+            _show(report, arguments.verbose, stream)
     return int(failed)
 
 
-def _show(report: Report, verbose: bool, to_stderr: bool) -> None:
+def _raise_broken_pipe() -> None:
+    """rich would exit with status 1, which says that nothing was written."""
+    raise BrokenPipeError
+
+
+def _show(report: Report, verbose: bool, stream: TextIO) -> None:
     from rich.console import Console
     from rich.text import Text
 
-    console = Console(stderr=to_stderr, soft_wrap=True)
+    console = Console(file=stream, soft_wrap=True)
+    console.on_broken_pipe = _raise_broken_pipe  # type: ignore[method-assign]
     for line in lines(report, verbose):
         safe = (
             (text.encode(console.encoding, "backslashreplace").decode(console.encoding), s)

@@ -4,13 +4,15 @@ import contextlib
 import os
 import secrets
 import shutil
-import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from onnxfix._errors import InputError
 from onnxfix._files.messages import quote, reason
+
+_COMMITTING = threading.Lock()  # or two threads would pair one's model with the other's weights
 
 
 def check_destination(path: str | os.PathLike[str]) -> None:
@@ -20,7 +22,9 @@ def check_destination(path: str | os.PathLike[str]) -> None:
         if problem := _obstacle(os.fspath(path)):
             raise InputError(f"cannot write {quote(path)}: {problem}")
         # Permission bits miss read-only mounts, quotas and access lists.
-        tempfile.TemporaryFile(dir=target.parent).close()
+        # `tempfile` would try again without end on Windows.
+        (probe := _beside(target)).touch(exist_ok=False)
+        probe.unlink()
     except (OSError, ValueError) as error:
         raise InputError(f"cannot write {quote(path)}: {reason(error)}") from error
 
@@ -59,13 +63,14 @@ def replacing(*targets: Path) -> Iterator[list[BinaryIO]]:
         with contextlib.ExitStack() as stack:
             files: list[BinaryIO] = [stack.enter_context(open(draft, "xb")) for draft in drafts]
             for draft, target in zip(drafts, targets, strict=True):
-                with contextlib.suppress(OSError):
-                    shutil.copymode(target, draft)
+                with contextlib.suppress(OSError):  # new weights are as private as their model
+                    shutil.copymode(target if target.exists() else targets[-1], draft)
             yield files
             for file in files:
                 file.flush()
                 os.fsync(file.fileno())
-        _commit(drafts, list(targets))
+        with _COMMITTING:
+            _commit(drafts, list(targets))
     except OSError as error:
         raise InputError(f"cannot write {quote(targets[-1])}: {reason(error)}") from error
     finally:

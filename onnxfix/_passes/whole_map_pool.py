@@ -47,7 +47,8 @@ def recognise(op: Site) -> bool:
     if op.node.op_type not in ("MaxPool", "AveragePool") or op.node.domain or len(op.results) > 1:
         return False
     windows = windows_of(op)
-    if is_same(op) or not (covered := _covered(op, windows)):
+    is_dilated = any(step > 1 for step in op.attr("dilations") or ())  # so it skips cells
+    if is_same(op) or is_dilated or not (covered := _covered(op, windows)):
         return False
     op.note(WholeMap(covered))
     op.across((windows[axis].dim for axis in covered), How.MEAN)

@@ -89,7 +89,7 @@ def _other_layout(exam: Exam, name: str) -> str | None:
     analysis, batch = exam.analysis, Size.of(exam.binding.symbols[name])
     shapes = {v.name: shape for v in analysis.model.graph.outputs if (shape := analysis.sizes(v))}
     # A view that ends the graph shows that the layout was changed, and not how.
-    viewed = {v.name for v in analysis.model.graph.outputs if _only_moves_ones(analysis, v)}
+    viewed = {v.name for v in analysis.model.graph.outputs if _only_moves_ones(analysis, v, batch)}
     inputs = [[dim.size for dim in shape or ()] for shape in exam.binding.inputs.values()]
     is_usual = any(node.op_type in RECURRENT for node in analysis.nodes) or any(
         _stands_behind_ones(shape, batch) for shape in inputs
@@ -98,7 +98,7 @@ def _other_layout(exam: Exam, name: str) -> str | None:
         first, last = shape[0], shape[-1]
         if (first, last) == (1, batch) or (_stands_behind_ones(shape, batch) and not is_usual):
             return f"an earlier axis of {output!r} may be the batch"
-        if is_usual and output in viewed and sum(size.traced == 1 for size in shape) > 1:
+        if output in viewed:
             return f"another axis of size 1 in {output!r} may be the batch"
         others = (other for other in shapes.values() if other is not shape)
         alone = not any(other[0] == first and 1 not in other for other in others)
@@ -108,13 +108,15 @@ def _other_layout(exam: Exam, name: str) -> str | None:
     return None
 
 
-def _only_moves_ones(analysis: ShapeAnalysis, value: ir.Value) -> bool:
-    """Whether a Reshape or a Transpose made the value, and left its traced shape as it was."""
+def _only_moves_ones(analysis: ShapeAnalysis, value: ir.Value, batch: Size) -> bool:
+    """Whether a view made the value, kept the traced shape, and had the batch behind a 1."""
     node = value.producer()
     if node is None or node.op_type not in ("Reshape", "Transpose"):
         return False
-    old, new = ([size.traced for size in analysis.sizes(v) or ()] for v in (node.inputs[0], value))
-    return old == new
+    old, new = (analysis.sizes(v) or () for v in (node.inputs[0], value))
+    is_kept = [size.traced for size in old] == [size.traced for size in new]
+    sides = (old, new) if node.op_type == "Reshape" else (new,)  # a Transpose says where it goes
+    return is_kept and any(_stands_behind_ones(shape, batch) for shape in sides)
 
 
 def _stands_behind_ones(shape: Shape, batch: Size) -> bool:

@@ -2,6 +2,7 @@ import errno
 import os
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -167,3 +168,17 @@ def test_write_text_keeps_permissions_and_spares_special_files(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(InputError, match="not a regular file"):
         write_text(tmp_path / "pipe", "")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs permission bits")
+def test_new_weights_are_as_private_as_the_model_they_join(weighted, save_external, tmp_path):
+    (target := tmp_path / "out.onnx").touch(0o600)
+    copy_model(save_external(weighted, tmp_path / "in" / "m.onnx", None), target)
+    assert (tmp_path / "out.onnx.data").stat().st_mode & 0o777 == 0o600
+
+
+def test_threads_may_write_one_output(weighted, save_external, has_weights, tmp_path):
+    source = save_external(weighted, tmp_path / "in" / "m.onnx", None)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(copy_model, [source] * 40, [tmp_path / "out.onnx"] * 40))
+    assert has_weights(tmp_path / "out.onnx")

@@ -28,6 +28,7 @@ def ask(self, request, seconds, original=runtime._Child.ask):
 
 runtime._Child.ask = ask
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 sys.exit(main())
 """
 NO_MAIN_GUARD = """
@@ -52,7 +53,7 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs process groups and 
 
 @posix
 @pytest.mark.parametrize(
-    ("name", "send"), [("SIGINT", "killpg"), ("SIGTERM", "kill")], ids=["Ctrl-C", "SIGTERM"]
+    ("name", "send"), [("SIGINT", "killpg"), ("SIGTERM", "kill"), ("SIGHUP", "kill")], ids=str
 )
 def test_a_signal_leaves_no_child_and_no_file(name, send, scratch):
     onnx.save(endless(), "in.onnx")
@@ -89,6 +90,16 @@ def test_a_write_that_fails_halfway_leaves_the_earlier_output():
     assert (result.returncode, result.stdout) == (2, "")
     assert len(result.stderr.splitlines()) == 1 and "out.onnx" in result.stderr
     assert files() == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs bash and /dev/full")
+@pytest.mark.parametrize("redirection", ["| true", "2>&-", ">&-", ">/dev/full"])
+def test_text_that_cannot_be_written_changes_no_exit_status(redirection):
+    onnx.save(dense(), "in.onnx")
+    line = f'set -o pipefail; "$0" -m onnxfix in.onnx out.onnx {redirection}'
+    result = subprocess.run(["bash", "-c", line, sys.executable], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert_dense("out.onnx")
 
 
 def test_a_script_with_no_main_guard_runs_once_silently_and_without_torch():

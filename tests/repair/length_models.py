@@ -313,6 +313,11 @@ def upsampling_by_repeats(seq=4):
     return graph([1, seq, 3], body)
 
 
+@stays("whole-map-pool")
+def dilated_pool_that_spans_its_axis(seq=7):
+    return graph([1, 2, seq], "y = MaxPool<kernel_shape=[3], dilations=[3]>(x)")
+
+
 @fires("same-padding")
 def same_padding(seq=12):
     model = graph(
