@@ -53,6 +53,8 @@ def _resize_grid(
     shape = analysis.shape(node.outputs[0]) or ()
     if node.op_type != "Gather" or table is None or ids is None or len(table.shape) != 2:
         return False
+    if len(shape) < 2:
+        return False
     *tokens, cells = (rows := analysis.solver.structured(shape[-2])).parts or (rows,)
     axes = {a: factor.size for a, factor in enumerate(cells.factors) if not factor.static}
     in_order = np.array_equal(ids.ravel(), np.arange(table.shape.numpy()[0]))

@@ -82,6 +82,15 @@ def test_one_axis_of_a_grid_is_not_cropped_unasked():
     assert not refusal(model, shapes=[1, 6, -1, -1])[1].suggestion
 
 
+def test_tables_beside_an_input_of_fixed_size_are_no_grids():
+    def build(seq=12):
+        body = "p = Gather(table, ids)  r = Gather(table, one)  a = Sum(f, p, r)  y = MatMul(x, a)"
+        stored = {"table": weights(5, 4), "ids": [range(5)], "one": 1}
+        return graph(f"float[1,{seq},5] x, float[1,5,4] f", body, **stored)
+
+    assert_repaired(build, [{"seq": 7}])
+
+
 def test_a_grid_is_folded_again_at_a_new_fixed_size():
     options = {"shapes": {"x": [1, 3, 48, 24]}, "assume": {"position-grid": "bicubic"}}
     fixed, truth = onnxfix.repair(vit(), **options), vit(48, 24)

@@ -37,7 +37,7 @@ def spans_a_map(analysis: ShapeAnalysis, axes: Axes, rank: int = 3) -> bool:
     for shape in analysis.reading.inputs.values():
         lengths = (dim.size for dim in shape or () if dim.size != batch)
         if len(shape or ()) >= rank and own == sorted(s.key for n in lengths for s in n.symbols):
-            return len(own) == len(axes) <= 2
+            return 0 < len(own) == len(axes) <= 2
     return False
 
 
