@@ -19,7 +19,9 @@ def check_destination(path: str | os.PathLike[str]) -> None:
     """Raise InputError if no file can be written at `path`."""
     target = Path(path)
     try:
-        if problem := _obstacle(os.fspath(path)):
+        with _COMMITTING:  # during which a weight file is briefly absent
+            problem = _obstacle(os.fspath(path))
+        if problem:
             raise InputError(f"cannot write {quote(path)}: {problem}")
         # Permission bits miss read-only mounts, quotas and access lists.
         # `tempfile` would try again without end on Windows.

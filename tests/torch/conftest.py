@@ -78,7 +78,8 @@ def agrees(path):
         with torch.no_grad():
             want = pytree.tree_leaves(module(*args, **kwargs))
         for a, b in zip(got, want, strict=True):
-            np.testing.assert_allclose(a, b.numpy(), rtol=1e-4, atol=1e-4, strict=True)
+            assert (a.shape, a.dtype) == (b.numpy().shape, b.numpy().dtype)
+            np.testing.assert_allclose(a, b.numpy(), rtol=1e-4, atol=1e-4)
 
     return check
 
