@@ -135,6 +135,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help=f"nested bodies and functions ({Budget.max_depth})",
     )
+    add("--max-seconds", type=float, metavar="S", help=f"time in all ({Budget.max_seconds:g})")
     add(
         "--check-seconds",
         type=float,

@@ -22,6 +22,11 @@ def bodies(node: ir.Node) -> dict[str, ir.Graph]:
     return {a.name: a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH}
 
 
+def with_bodies(node: ir.Node) -> list[ir.Node]:
+    """The node, and all that lie inside it."""
+    return [node, *(inner for body in bodies(node).values() for inner in body.all_nodes())]
+
+
 def real_inputs(model: ir.Model) -> list[ir.Value]:
     return [value for value in model.graph.inputs if not value.is_initializer()]
 
@@ -49,7 +54,7 @@ def downstream(
     """The values that the elements of `sources` reach, other than through the nodes in `but`."""
     reached = set(sources)
     for node in model.graph.all_nodes():
-        inside = [node, *(n for body in bodies(node).values() for n in body.all_nodes())]
+        inside = with_bodies(node)
         readers = (n for n in inside if n.op_type not in ("Shape", "Size") and n not in but)
         if any(reached.intersection(reader.inputs) for reader in readers):
             reached.update(node.outputs)

@@ -55,6 +55,7 @@ class Keywords(TypedDict, total=False):
     rules: Iterable[Any] | None
     max_nodes: int
     max_depth: int
+    max_seconds: float
     check_seconds: float
     check_memory: float
 

@@ -24,6 +24,7 @@ STYLES = {
 STATUSES = ("refused", "found", "suspect", "fixed", "assumed", "note")  # the gravest first
 LONGEST = 300
 STILL_STATIC = "fixed-batch"
+NOT_CHECKED = ("cannot-run", "out-of-time")
 
 
 def plain(text: str) -> str:
@@ -75,7 +76,7 @@ def shell_words(words: Sequence[str]) -> str:
 
 def headline(report: Results) -> str:
     count = len(report.faults)
-    if report.outcome == "faulty" and all(f.code == "cannot-run" for f in report.faults):
+    if report.outcome == "faulty" and all(f.code in NOT_CHECKED for f in report.faults):
         return "The model could not be checked."
     if report.outcome == "refused":
         return "Refused: no model was written."

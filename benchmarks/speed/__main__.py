@@ -6,13 +6,28 @@ import tempfile
 from pathlib import Path
 
 from benchmarks._cache import add_cache_option
-from benchmarks.speed import bert, large, latency, nodes, startup, steps
+from benchmarks.speed import (
+    bert,
+    large,
+    latency,
+    nodes,
+    refusal,
+    scaling,
+    startup,
+    steps,
+    tensors,
+    voices,
+)
 from benchmarks.speed.figures import Figure, MeasurementError
 
 MEASUREMENTS = {
     "bert": bert,
     "large": large,
     "nodes": nodes,
+    "scaling": scaling,
+    "tensors": tensors,
+    "refusal": refusal,
+    "voices": voices,
     "latency": latency,
     "steps": steps,
     "startup": startup,

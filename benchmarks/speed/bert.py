@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks._process import ONNXFIX, shape_options
-from benchmarks.speed.figures import Figure, require_right, succeed
+from benchmarks.speed.figures import Figure, alternating, require_right, succeed
 from benchmarks.zoo import catalog
 from benchmarks.zoo.build import build
 
@@ -27,8 +27,8 @@ def measure(cache: Path, scratch: Path) -> Iterator[Figure]:
     # Memory comes first, so that both timed runs find the model in the page cache.
     ours, theirs = (succeed(command, watch_memory=True) for command in commands)
     require_right(out, *CASE.probes[1].paths(cache))
-    seconds = [succeed(command).seconds for command in commands]
-    yield Figure("wall time, against onnxsim", seconds[0], seconds[1], "s", 0.6)
+    seconds = alternating([(0, command) for command in commands])
+    yield Figure("median wall time, against onnxsim", seconds[0], seconds[1], "s", 0.3)
     what = "peak sum of {} over all processes, against onnxsim"
-    yield Figure(what.format("PSS"), ours.peak_pss / 1e6, theirs.peak_pss / 1e6, "MB", 0.5)
+    yield Figure(what.format("PSS"), ours.peak_pss / 1e6, theirs.peak_pss / 1e6, "MB", 0.25)
     yield Figure(what.format("RSS"), ours.peak_rss / 1e6, theirs.peak_rss / 1e6, "MB")

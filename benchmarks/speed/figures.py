@@ -1,6 +1,8 @@
 """A measured figure beside its bar, and the checked runs that figures come from."""
 
+import statistics
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,6 +39,12 @@ def succeed(command: Command, *, code: int = 0, watch_memory: bool = False) -> R
         words = " ".join(map(str, command))
         raise MeasurementError(f"{words} gave exit status {done.code}: {done.last_line}")
     return done
+
+
+def alternating(commands: Collection[tuple[int, Command]], rounds: int = 3) -> list[float]:
+    """The median time of each command, which is given after its exit status. They take turns."""
+    times = [[succeed(one, code=code).seconds for code, one in commands] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
 def require_right(model: Path, inputs: Path, outputs: Path) -> None:

@@ -1,11 +1,13 @@
 """Write a chain of nodes from `x` to `y`, as an exporter would at batch 1."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+
+Shapes = Mapping[str, Sequence[int]]
 
 
 class Chain:
@@ -30,9 +32,18 @@ class Chain:
     def reshape(self, value: str, *target: int) -> str:
         return self.add("Reshape", value, self.constant(np.array(target, np.int64)))
 
-    def model(self, shape: Sequence[int]) -> onnx.ModelProto:
-        """The last node gives `y`, which has the shape of `x`."""
+    def model(self, shape: Sequence[int], result: Sequence[int] = ()) -> onnx.ModelProto:
+        """The last node gives `y`, which has the shape `result`, or else that of `x`."""
         self.nodes[-1].output[0] = "y"
-        x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape) for name in "xy")
-        graph = helper.make_graph(self.nodes, "chain", [x], [y], self.initializers)
+        return self.between({"x": shape}, {"y": result or shape})
+
+    def between(self, inputs: Shapes, outputs: Shapes) -> onnx.ModelProto:
+        x, y = (
+            [
+                helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, s)
+                for name, s in side.items()
+            ]
+            for side in (inputs, outputs)
+        )
+        graph = helper.make_graph(self.nodes, "chain", x, y, self.initializers)
         return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 20)])

@@ -20,7 +20,7 @@ def _files(cache: Path, nodes: int) -> list[Path]:
     return [cache / "speed" / "nodes" / f"{nodes}.{end}" for end in ("onnx", "in.npz", "out.npz")]
 
 
-def _block(chain: Chain, x: str, rng: np.random.Generator) -> str:
+def block(chain: Chain, x: str, rng: np.random.Generator) -> str:
     def weight(*shape: int, mean: float = 0) -> str:
         return chain.constant(rng.normal(mean, 0.03, shape).astype(np.float32))
 
@@ -51,7 +51,7 @@ def prepare(cache: Path) -> None:
         rng = np.random.default_rng(0)
         chain, value = Chain(), "x"
         while len(chain.nodes) < nodes:
-            value = _block(chain, value, rng)
+            value = block(chain, value, rng)
         with staged(model) as path:
             onnx.save(chain.model([1, TOKENS, WIDTH]), path)
             options = ort.SessionOptions()

@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
+from benchmarks._arguments import add_filter_option, matches
 from benchmarks._cache import add_cache_option, staged
 from benchmarks.sweep import judge, summary
 from benchmarks.sweep.families import FAMILIES, is_set_aside
@@ -18,14 +19,7 @@ from benchmarks.sweep.judge import INDEX, MODES, Result
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
-    parser.add_argument(
-        "-k",
-        action="append",
-        default=[],
-        dest="words",
-        metavar="WORD",
-        help="only the families whose name contains WORD; repeat it to add more",
-    )
+    add_filter_option(parser, "families")
     parser.add_argument("--mode", action="append", choices=MODES, help="(default: all of them)")
     parser.add_argument("--part", choices=("developed", "aside"), help="(default: both)")
     parser.add_argument("--jobs", type=int, default=2)
@@ -66,7 +60,7 @@ def _run(name: str, args: argparse.Namespace) -> list[Result]:
 def main() -> None:
     parser = _parser()
     args = parser.parse_args()
-    names = [name for name in FAMILIES if any(word in name for word in args.words or [""])]
+    names = [name for name in FAMILIES if matches(name, args.words)]
     names = [n for n in names if not args.part or is_set_aside(n) == (args.part == "aside")]
     if not names:
         parser.error("no family matches")

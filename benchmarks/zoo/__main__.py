@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from benchmarks._arguments import add_filter_option, matches
 from benchmarks._cache import add_cache_option
 from benchmarks._process import shape_options
 from benchmarks.zoo import results, summary
@@ -20,14 +21,7 @@ from benchmarks.zoo.tools import TOOLS
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.zoo", description=__doc__)
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
-    parser.add_argument(
-        "-k",
-        action="append",
-        default=[],
-        dest="words",
-        metavar="WORD",
-        help="only the cases whose name contains WORD; repeat it to add more",
-    )
+    add_filter_option(parser, "cases")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every result")
     parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw the table")
     parser.add_argument("-v", "--verbose", action="store_true", help="show what a tool printed")
@@ -55,7 +49,7 @@ def _score_all(cases: Sequence[Case], tools: Sequence[str], cache: Path, verbose
 def main() -> None:
     parser = _parser()
     args = parser.parse_args()
-    cases = [case for case in CASES if any(word in case.name for word in args.words or [""])]
+    cases = [case for case in CASES if matches(case.name, args.words)]
     if not cases:
         parser.error("no case matches; --list names them")
     if args.list:

@@ -15,7 +15,6 @@ from onnxfix._findings import fixed
 from onnxfix._graphs import dims_of, real_inputs
 from onnxfix._options import Options
 from onnxfix._results import Finding, listed
-from onnxfix._rewrite.apply import rename_output
 from onnxfix._rewrite.emit import Emitter
 from onnxfix._rewrite.saved_shapes import set_dims
 
@@ -28,11 +27,11 @@ def add(model: ir.Model, options: Options) -> list[Finding]:
     model.opset_imports.setdefault("", 13)
     emitter, findings = Emitter(model), []
     batched = any(_has_batch(value, values[0], options) for value in real_inputs(model))
-    for position, value in enumerate([] if batched else list(model.graph.outputs)):
+    for value in [] if batched else list(model.graph.outputs):
         dims = dims_of(value)
         if isinstance(value.type, ir.TensorType) and dims is not None and dims[:1] != (1,):
             new = emitter.node("Unsqueeze", [value], {"axes": [0]}).outputs[0]
-            rename_output(emitter, model.graph, position, new)
+            emitter.take_over(value, new)
             set_dims(new, (1, *dims))
     for value in values:
         uses, dims = list(value.uses()), dims_of(value) or ()

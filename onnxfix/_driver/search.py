@@ -11,6 +11,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxfix._budget import OutOfTimeError
 from onnxfix._driver import followers
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.request import batch_is_named
@@ -181,7 +182,7 @@ class Search:
                 attempts.append((request.fixing(sizes), options))
         for attempt in attempts:
             self.start.job.progress("looking for what would succeed")
-            with contextlib.suppress(RefusalError):
+            with contextlib.suppress(RefusalError, OutOfTimeError):
                 found = self._try_strategies(*attempt).loop.findings
                 if not suspects(found):
                     return keywords_for(*attempt, [*self.start.findings, *found])

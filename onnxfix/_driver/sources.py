@@ -13,8 +13,9 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from onnxfix._budget import OutOfTimeError
 from onnxfix._driver import batch_axis, extra_files, patterns, several
-from onnxfix._driver.run import Progress, quiet, run
+from onnxfix._driver.run import Progress, quiet, refused_report, run
 from onnxfix._driver.several import Result
 from onnxfix._errors import InputError
 from onnxfix._files import Document
@@ -22,6 +23,7 @@ from onnxfix._findings import unwritten
 from onnxfix._options import Options
 from onnxfix._report import RepairError, Report
 from onnxfix._results import Finding, Outcome
+from onnxfix._verify.failures import out_of_time
 
 logger = logging.getLogger("onnxfix")
 Path = str | os.PathLike[str]
@@ -40,7 +42,10 @@ def attempted(
     progress: Progress = quiet,
     destinations: Sequence[Path] = (),
 ) -> Iterator[Result]:
-    """The result can be read within the block. No source may need one of `destinations`."""
+    """The result can be read within the block. No source may need one of `destinations`.
+
+    The first of those is for the model, if one is to be written.
+    """
     sources = [source, *options.also]
     names = [several.name_of(one, position) for position, one in enumerate(sources)]
     paths = {os.path.realpath(one) for one in options.also if isinstance(one, str | os.PathLike)}
@@ -55,13 +60,27 @@ def attempted(
                 document.protect_weights(path)
             added = batch_axis.add(document.model, options)
         options = patterns.expanded(documents[0].model, options)
-        if options.also:
-            result = several.run(documents, names, options, check_only, progress)
-        else:
-            result = Result(documents[0], *run(documents[0], options, check_only, progress))
+        result = _in_time(documents, names, options, check_only, progress)
         result = _with_findings(result, added) if added else result
+        result = _with_losses(result, destinations[0]) if destinations else result
         with extra_files.written(result, options, source):
             yield result
+
+
+def _in_time(
+    documents: Sequence[Document],
+    names: Sequence[str],
+    options: Options,
+    check_only: bool,
+    progress: Progress,
+) -> Result:
+    with contextlib.suppress(OutOfTimeError), options.budget.timed():
+        if options.also:
+            return several.run(documents, names, options, check_only, progress)
+        return Result(documents[0], *run(documents[0], options, check_only, progress))
+    refusal = out_of_time(options.budget.max_seconds, "the checks had ended", "--max-seconds")
+    report = refused_report(refusal, ())
+    return Result(documents[0], None, replace(report, outcome="faulty") if check_only else report)
 
 
 def _with_findings(result: Result, added: list[Finding]) -> Result:
@@ -71,6 +90,14 @@ def _with_findings(result: Result, added: list[Finding]) -> Result:
     outcome: Outcome = "repaired" if written else report.outcome
     outcome = "faulty" if outcome == "unchanged" else outcome
     return replace(result, report=replace(report, outcome=outcome, findings=findings))
+
+
+def _with_losses(result: Result, destination: Path) -> Result:
+    if result.model is None or not (lost := result.document.lost_in(result.model, destination)):
+        return result
+    message = f"ONNX's text syntax has no place for {', '.join(lost)}, which the file goes without"
+    note = Finding("metadata-lost", None, "note", message, advice=".onnx and .textproto keep all")
+    return replace(result, report=replace(result.report, findings=(*result.report.findings, note)))
 
 
 def _open(model: Any, options: Options) -> Document:

@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.survey import Survey, UnknownTraceError
-from onnxfix._passes import PASSES, Stage
+from onnxfix._findings import RefusalError
+from onnxfix._passes import PASSES, Stage, function_bodies
 from onnxfix._passes.looped_batch import ragged_outputs
 from onnxfix._shapes import roles
 from onnxfix._shapes.facts import EndsThenStarts
@@ -41,6 +42,10 @@ def strategies(loop: PassLoop) -> Iterator[Strategy]:
             yield by_strides
         elif options.verify and _has_no_lanes(loop):
             yield by_checked_strides
+        if _has_bodies(loop):
+            yield by_bodies
+        if options.loop_batch:
+            yield by_looped_nodes
     if options.loop_batch:
         yield by_loop
 
@@ -64,12 +69,34 @@ def by_checked_strides(loop: PassLoop, survey: Survey) -> Candidate:
     return replace(by_strides(loop, survey), needs_rows=True)
 
 
-def by_loop(loop: PassLoop, survey: Survey) -> Candidate:
+def by_bodies(loop: PassLoop, survey: Survey) -> Candidate:
+    """Like `by_rows`, once the operators in its way are written out by their definitions."""
+    one_row, _ = _free_others(loop, survey)
+    unbatched, before = loop.model, None
+    while loop.model is not before:  # a definition may use another
+        before = loop.model
+        loop.run(Stage.BODIES, one_row)
+    loop.run(Stage.ROWS, one_row)
+    return finish(loop, unbatched)
+
+
+def by_looped_nodes(loop: PassLoop, survey: Survey) -> Candidate:
+    """Run only the nodes that have no batched form in a Loop."""
+    return by_loop(loop, survey, Stage.LOOP_NODES)
+
+
+def by_loop(loop: PassLoop, survey: Survey, stage: Stage = Stage.LOOP) -> Candidate:
     """Run the model in a Loop, once for each row."""
     one_group, picker = _free_others(loop, survey)
     unbatched, ragged = loop.model, ragged_outputs(loop.job.analyse(loop.model, one_group))
-    loop.run(Stage.LOOP, one_group)
+    loop.run(stage, one_group)
     return replace(finish(loop, unbatched), ragged=ragged, picker=picker)
+
+
+def _has_bodies(loop: PassLoop) -> bool:
+    request = loop.goal.request
+    analysis = loop.job.analyse(loop.model, request.at_traced_batch())
+    return bool(function_bodies.candidates(analysis, request))
 
 
 def _has_no_lanes(loop: PassLoop) -> bool:
@@ -87,10 +114,17 @@ def _reads_batch(loop: PassLoop) -> bool:
 
 def _free(loop: PassLoop, survey: Survey, request: Request) -> None:
     """Free the axes of `request`, which has those of the goal or leaves out the batch."""
-    loop.run(Stage.PREPARE, request)
-    if request.to_free and survey.alternative_sizes:
-        _refuse_if_unsure(loop, survey, request)
-    loop.run(Stage.SIZES if request.to_free else Stage.SIZES_WORK, request)
+    attempt = request, loop.goal.request, loop.goal.options.assume
+    for refusal in (refusal for earlier, refusal in survey.refusals if earlier == attempt):
+        raise refusal
+    try:
+        loop.run(Stage.PREPARE, request)
+        if request.to_free and survey.alternative_sizes:
+            _refuse_if_unsure(loop, survey, request)
+        loop.run(Stage.SIZES if request.to_free else Stage.SIZES_WORK, request)
+    except RefusalError as refusal:
+        survey.refusals.append((attempt, refusal))
+        raise
 
 
 def _refuse_if_unsure(loop: PassLoop, survey: Survey, request: Request) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -40,6 +40,8 @@ class Survey:
     findings: tuple[Finding, ...] = ()
     alternative_sizes: tuple[Mapping[str, int], ...] = ()  # other traced sizes that fit as well
     disputed: frozenset[str] = frozenset()  # outputs whose declared shape may outrank the graph
+    # The attempts to free axes that were refused. Each further way to batch would repeat them.
+    refusals: list[tuple[object, RefusalError]] = field(default_factory=list)
 
 
 class UnknownTraceError(RefusalError):

@@ -13,10 +13,11 @@ from typing_extensions import Self
 
 from onnxfix._budget import Budget
 from onnxfix._errors import InputError
-from onnxfix._files import saving, structure
+from onnxfix._files import saving, structure, text_syntax
 from onnxfix._files.atomic import check_destination
 from onnxfix._files.intake import Intake, ModelSource
 from onnxfix._files.messages import quote, reason
+from onnxfix._files.reading import format_of
 from onnxfix._files.standins import StandIns
 from onnxfix._files.store import DeferredTensor, Store
 
@@ -80,6 +81,11 @@ class Document:
         """Write `model` and its weights, or leave `path` and its weight file as they were."""
         check_destination(path)
         saving.save(self._serialize(model), Path(path), self._store, self._provenance)
+
+    def lost_in(self, model: ir.Model, path: str | os.PathLike[str]) -> list[str]:
+        """The kinds of metadata that the format of `path` cannot hold."""
+        is_text = format_of(Path(path)) == text_syntax.FORMAT
+        return text_syntax.lost_remarks(self._serialize(model)) if is_text else []
 
     def protect_weights(self, path: str | os.PathLike[str]) -> None:
         """Raise if writing to `path` would destroy weights of the source."""

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxfix._errors import InputError
-from onnxfix._files import spans, splice, walk
+from onnxfix._files import spans, splice, text_syntax, walk
 from onnxfix._files.atomic import check_destination, replacing
 from onnxfix._files.intake import Provenance
 from onnxfix._files.messages import quote
@@ -102,24 +102,9 @@ def _weight_path(path: Path, provenance: Provenance) -> Path:
 def _encode(model: onnx.ModelProto, path: Path) -> bytes:
     form = format_of(path)
     data = onnx.serialization.registry.get(form).serialize_proto(model)
-    if form == "onnxtxt" and not _reads_back(data, model):
+    if form == text_syntax.FORMAT and not text_syntax.keeps_tensors(data, model):
         raise InputError(
             f"cannot write {quote(path)}: ONNX's text syntax cannot hold this model; "
             "use .onnx or .textproto, or a newer onnx, whose printer keeps every digit"
         )
     return data
-
-
-def _reads_back(text: bytes, model: onnx.ModelProto) -> bool:
-    """The printer silently skips what the syntax lacks, such as sparse tensors."""
-
-    def values(proto: onnx.ModelProto) -> list[object]:
-        return [
-            spans.reference(t) or list(t.string_data) or onnx.numpy_helper.to_array(t).tobytes()
-            for t, _ in walk.tensors(walk.bodies(proto))
-        ]
-
-    try:
-        return values(onnx.parser.parse_model(text.decode())) == values(model)
-    except (onnx.parser.ParseError, ValueError):
-        return False

@@ -46,8 +46,8 @@ class WeightWriter:
         if isinstance(data, Span) and data in self._offsets:
             return self._offsets[data]
         size = data.length if isinstance(data, Span) else data.nbytes
-        # Windows maps at multiples of 64 KiB; vector loads want 64 bytes.
-        self._file.write(bytes(-self._file.tell() % (65536 if size >= _MEBIBYTE else 64)))
+        # Windows maps at multiples of 64 KiB; the standard asks for whole pages.
+        self._file.write(bytes(-self._file.tell() % (65536 if size >= _MEBIBYTE else 4096)))
         offset = self._file.tell()
         if isinstance(data, Span):
             data.tofile(self._file)

@@ -1,8 +1,11 @@
 """The scratch copy of a model's large tensors, which onnxfix and the runtime both map."""
 
 import contextlib
+import gc
 import mmap
 import secrets
+import shutil
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -90,7 +93,15 @@ class Store:
     def close(self) -> None:
         with contextlib.suppress(OSError):  # a full disk has been reported already
             self._file.close()
-        if self._map is not None:
-            with contextlib.suppress(BufferError):  # an array still views it, and keeps it open
-                self._map.close()
-            self._map = None
+        if self._map is None:
+            return
+        mapped, self._map = self._map, None
+        with contextlib.suppress(BufferError):  # an array still views it, and keeps it open
+            mapped.close()
+        try:
+            self.path.unlink(missing_ok=True)
+        except PermissionError:
+            # Windows keeps a mapped file, so it goes with the last view. Most are garbage by now.
+            weakref.finalize(mapped, shutil.rmtree, self.path.parent, ignore_errors=True)
+            del mapped
+            gc.collect()

@@ -20,6 +20,7 @@ from onnxfix._passes import (
     folded_constant,
     folded_position,
     frozen_scale,
+    function_bodies,
     guards,
     inline_functions,
     input_shapes,
@@ -59,7 +60,9 @@ class Stage(enum.Enum):
     PREPARE = enum.auto()  # structure that no axis can be followed through
     SIZES = enum.auto()  # all planned from one analysis, in which numbers may be baked sizes
     SIZES_WORK = enum.auto()  # in place of SIZES, where no axis has to be freed
+    BODIES = enum.auto()  # before ROWS, where that has failed
     ROWS = enum.auto()  # a batch that strides cannot follow
+    LOOP_NODES = enum.auto()  # in place of ROWS, for --loop-batch
     LOOP = enum.auto()  # in place of ROWS, as a last resort
     GUARD = enum.auto()  # the last that changes a node
     ANNOTATE = enum.auto()
@@ -111,7 +114,9 @@ PASSES: dict[Stage, tuple[Pass, ...]] = {
         moved_constant.PASS,
     ),
     Stage.SIZES_WORK: (bare_squeeze.PASS,),
+    Stage.BODIES: (function_bodies.PASS,),
     Stage.ROWS: (constant_branches.PASS, rows.PASS),
+    Stage.LOOP_NODES: (constant_branches.PASS, looped_batch.PARTS_PASS),
     Stage.LOOP: (looped_batch.PASS,),
     # Guards go in last, since a later pass would see through them and drop them.
     Stage.GUARD: (output_shape.PASS, guards.PASS, rule_failed.PASS, fixed_size.PASS),

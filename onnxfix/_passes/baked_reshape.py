@@ -14,9 +14,7 @@ from onnxfix._passes import relative_shift
 from onnxfix._passes.base import Context, Pass
 from onnxfix._results import listed
 from onnxfix._rewrite.edits import Rewrite
-from onnxfix._rewrite.expr import (
-    sizes,
-)
+from onnxfix._rewrite.expr import sizes, taking_zeros
 from onnxfix._rewrite.pattern import Builder, PatternRule
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.indices import caches
@@ -30,7 +28,9 @@ class BakedReshape(PatternRule[Sequence[Size]]):
     def build(self, op: Builder, node: ir.Node, required: Sequence[Size], /, **matched: Any) -> Any:
         # -1 serves for one size that cannot be read anywhere.
         target = (-1 if _is_unreadable(size) else size for size in required)
-        return op.Reshape(matched["x"], sizes(target), **node.attributes)
+        return op.Reshape(
+            matched["x"], sizes(target), **{**node.attributes, **taking_zeros(required)}
+        )
 
 
 class OneRowView(PatternRule[Sequence[Size]]):
@@ -40,7 +40,7 @@ class OneRowView(PatternRule[Sequence[Size]]):
         return getattr(op, self.op_type)(x, **self.root)
 
     def build(self, op: Builder, node: ir.Node, required: Sequence[Size], /, **matched: Any) -> Any:
-        return op.Reshape(matched["x"], sizes(required))
+        return op.Reshape(matched["x"], sizes(required), **taking_zeros(required))
 
 
 def plan(context: Context) -> Rewrite:

@@ -1,49 +1,29 @@
-"""The last resort for a batch: run the whole model once for each row, in a Loop."""
+"""The last resorts for a batch: a Loop over the rows, around some nodes or around the model.
+
+Gather(boxes, NonMaxSuppression(boxes, Conv(x)))  ->  the Conv for all rows, and the rest in a Loop
+"""
 
 from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Iterator, Mapping
 
-import numpy as np
 import onnx_ir as ir
 
-from onnxfix._passes.base import Context, Goal, Pass
+from onnxfix._graphs import key, with_bodies
+from onnxfix._passes.base import Context, Pass
 from onnxfix._passes.batch import layouts
-from onnxfix._passes.batch.rows import declare_as_vectors
+from onnxfix._passes.batch.looping import ROW_SUFFIX, Part, Rows, loop_over
+from onnxfix._passes.batch.obstacles import looped_parts
+from onnxfix._passes.batch.rows import Batcher, declare_as_vectors
 from onnxfix._results import Finding
-from onnxfix._rewrite.apply import rename_output
 from onnxfix._rewrite.edits import Rewrite
-from onnxfix._rewrite.emit import Emitter
-from onnxfix._rewrite.expr import (
-    Expr,
-    Ref,
-    call,
-    const,
-    ref,
-    scalar,
-    sizes,
-)
+from onnxfix._rewrite.expr import Expr, call, ref, sizes
 from onnxfix._shapes.analysis import ShapeAnalysis
-from onnxfix._shapes.lift import Row
 from onnxfix._sizes.algebra import Kind, Size
 
 OPSET = 11
-ROW_SUFFIX = "_row"
-
-
-def plan(context: Context) -> Rewrite:
-    analysis, ragged = context.analysis, ragged_outputs(context.analysis)
-    message = "the model runs once for each row" + "".join(
-        f"; {name + ROW_SUFFIX!r} gives the row of each entry of {name!r}" for name in ragged
-    )
-    taken = {node.name for node in context.model.graph.all_nodes()}
-    name = next(n for k in itertools.count() if (n := f"onnxfix_loop_{k}") not in taken)
-    return Rewrite(
-        transform=functools.partial(_loop_over_rows, analysis, context.goal, name),
-        findings=[Finding("looped-batch", name, "fixed", message)],
-        opset=OPSET,
-    )
 
 
 def ragged_outputs(analysis: ShapeAnalysis) -> dict[str, int]:
@@ -60,88 +40,73 @@ def ragged_outputs(analysis: ShapeAnalysis) -> dict[str, int]:
     return found
 
 
-def _loop_over_rows(analysis: ShapeAnalysis, goal: Goal, title: str, model: ir.Model) -> ir.Model:
+def plan_parts(context: Context) -> Rewrite:
+    """Batch a model that was traced at one row, with a Loop around each part that has no lane."""
+    analysis, axes, batch = context.analysis, context.goal.request.batch_axes, _batch(context)
+    groups = looped_parts(analysis, [v for v in context.model.graph.inputs if v.name in axes])
+    looped = {inner for nodes in groups for node in nodes for inner in with_bodies(node)}
+    batcher = Batcher(analysis, batch, axes, {}, looped)
+    rewrite, ragged, parts = batcher.run(), ragged_outputs(analysis), []
+    for name, nodes in zip(_names(context.model), groups, strict=False):
+        inside = dict.fromkeys(inner for node in nodes for inner in with_bodies(node))
+        reads = {
+            value.name or "": Rows(batcher.in_layout(value, layouts.LIFTED))
+            for node in inside
+            for value in node.inputs
+            if value in batcher.placement.layouts and value.producer() not in inside
+        }
+        parts.append(Part(name, [key(node) for node in nodes], reads))
+        own = {v.name or "": ragged[v.name] for n in nodes for v in n.outputs if v.name in ragged}
+        more = f", with {len(nodes) - 1} of the nodes after it," if nodes[1:] else ""
+        rewrite.findings.append(_finding(name, nodes[0].op_type + more, own))
+    rewrite.regroup, rewrite.opset = functools.partial(loop_over, parts, batch, ragged), OPSET
+    return rewrite
+
+
+def plan(context: Context) -> Rewrite:
     """A model that was traced at several rows is given copies of one."""
-    symbol, inputs, outputs = goal.request.bind().batch, goal.request.batch_axes, goal.batch_outputs
+    analysis, goal, graph = context.analysis, context.goal, context.model.graph
+    batch, ragged, axes = _batch(context), ragged_outputs(analysis), goal.request.batch_axes
+    inputs = {value.name: value for value in graph.inputs}
+    reads = {name: Rows(ref(inputs[name]), axis, batch.traced) for name, axis in axes.items()}
+    part = Part(next(_names(context.model)), [key(node) for node in graph], reads)
+    rewrite = Rewrite(functools.partial(loop_over, [part], batch, ragged), opset=OPSET)
+    rewrite.findings.append(_finding(part.name, "the model", ragged))
+    stacked = {v: analysis.sizes(v) or () for v in graph.outputs if v.name not in ragged}
+    stacked = {value: row for value, row in stacked.items() if value.producer() is not None}
+    for value, row in stacked.items():
+        expr: Expr = ref(value)
+        layout = layouts.for_output(row, stacked.values())
+        if (axis := goal.batch_outputs.get(value.name or "")) is not None:
+            expr, layout = call("Gather", expr, sizes([0]), axis=axis + 1), layouts.Layout(axis)
+            row = (*row[:axis], Size.of(1), *row[axis + 1 :])
+        if layout != layouts.LIFTED:
+            port = ("", "", graph.outputs.index(value))
+            rewrite.outputs[port] = layouts.convert(expr, row, layouts.LIFTED, layout, batch)
+    scalars = [value.name for value, row in stacked.items() if not row]
+    rewrite.transform = functools.partial(declare_as_vectors, scalars)
+    return rewrite
+
+
+def _batch(context: Context) -> Size:
+    symbol = context.goal.request.bind().batch
     assert symbol is not None
-    batch, ragged = Size.of(symbol), ragged_outputs(analysis)
-    graph, emitter = model.graph, Emitter(model)
-    nodes = list(graph)
-    graph.remove(nodes)
-    row, going = (
-        ir.val(emitter.fresh("row"), ir.DataType.INT64, []),
-        ir.val(emitter.fresh("go"), ir.DataType.BOOL, []),
+    return Size.of(symbol)
+
+
+def _names(model: ir.Model) -> Iterator[str]:
+    taken = {node.name for node in model.graph.all_nodes()}
+    return (name for k in itertools.count() if (name := f"onnxfix_loop_{k}") not in taken)
+
+
+def _finding(loop: str, what: str, ragged: Mapping[str, int]) -> Finding:
+    indices = (
+        f"; {name + ROW_SUFFIX!r} gives the row of each entry of {name!r}" for name in ragged
     )
-    body = ir.Graph([row, going], [], nodes=nodes, name="one_row")
-    emitter.values[row.name] = row
-    emitter.move_to(body, nodes[0] if nodes else None)
-    for value in (value for value in list(graph.inputs) if value.name in inputs):
-        uses = list(value.uses())
-        picks = call("Expand", ref(row), sizes([batch.traced]))
-        picked = emitter.emit(call("Gather", ref(value), picks, axis=inputs[value.name or ""]))
-        for use in uses:
-            use.node.replace_input_with(use.idx, picked)
-    emitter.move_to(body)
-    stacked: dict[int, tuple[ir.Value, Row]] = {}
-    carried: list[ir.Value] = []
-    for position, (value, traced) in enumerate(
-        zip(graph.outputs, analysis.model.graph.outputs, strict=True)
-    ):
-        shape, name = analysis.sizes(traced), value.name or ""
-        if value.producer() is None:
-            continue
-        if shape is None or name in ragged:
-            axis = ragged[name]
-            count = call("Gather", call("Shape", ref(value)), sizes([axis]))
-            carried += [
-                _typed(emitter, ref(value), value),
-                emitter.emit(call("Expand", ref(row), count)),
-            ]
-            carried[-1].dtype = ir.DataType.INT64
-        elif batch.traced == 1:
-            stacked[position] = _typed(emitter, ref(value), value), shape
-        else:
-            first = call("Gather", ref(value), sizes([0]), axis=outputs[name])
-            shape = tuple(Size.of(1) if a == outputs[name] else s for a, s in enumerate(shape))
-            stacked[position] = _typed(emitter, first, value), shape
-    body.outputs.append(_typed(emitter, const(True), going))
-    for value in carried:
-        assert value.type is not None
-        body.inputs.append(ir.Value(name=emitter.fresh("list"), type=ir.SequenceType(value.type)))
-        body.outputs.append(emitter.node("SequenceInsert", [body.inputs[-1], value]).outputs[0])
-        body.outputs[-1].type = body.inputs[-1].type
-    body.outputs.extend(value for value, _ in stacked.values())
-    emitter.move_to(graph)
-    empty = [
-        emitter.node("SequenceEmpty", [], {"dtype": int(v.dtype or 0)}).outputs[0] for v in carried
-    ]
-    start = [emitter.emit(scalar(batch)), emitter.emit(const(np.True_)), *empty]
-    results_count = len(carried) + len(stacked)
-    loop = emitter.node("Loop", start, {"body": body}, name=title, outputs=results_count)
-    emitter.values |= {value.name: value for value in loop.outputs}
-    results = (Ref(value.name or "") for value in loop.outputs)
-    positions = {value.name: position for position, value in enumerate(graph.outputs)}
-    for name, axis in ragged.items():
-        joined = emitter.emit(call("ConcatFromSequence", next(results), axis=axis))
-        rename_output(emitter, graph, positions[name], joined)
-        index = emitter.emit(call("ConcatFromSequence", next(results), axis=0))
-        index.name = name + ROW_SUFFIX if name + ROW_SUFFIX not in emitter.values else index.name
-        index.dtype, index.shape = ir.DataType.INT64, ir.Shape([None])
-        graph.outputs.append(index)
-    for position, (_, shape) in stacked.items():
-        name = graph.outputs[position].name or ""
-        layout = layouts.for_output(shape, (row for _, row in stacked.values()))
-        layout = layouts.Layout(outputs[name]) if name in outputs else layout
-        expr = layouts.convert(next(results), shape, layouts.LIFTED, layout, batch)
-        rename_output(emitter, graph, position, emitter.emit(expr))
-    scalars = [graph.outputs[k].name for k, (_, shape) in stacked.items() if not shape]
-    return declare_as_vectors(scalars, model)
+    return Finding(
+        "looped-batch", loop, "fixed", f"{what} runs once for each row{''.join(indices)}"
+    )
 
 
-def _typed(emitter: Emitter, expr: Expr, like: ir.Value) -> ir.Value:
-    value = emitter.node("Identity", [emitter.emit(expr)]).outputs[0]
-    value.type = like.type
-    return value
-
-
+PARTS_PASS = Pass("looped-nodes", plan_parts)
 PASS = Pass("looped-batch", plan)

@@ -32,7 +32,17 @@ class Signature:
 
 
 def plan(context: Context) -> Rewrite:
-    rewrite, model = Rewrite(), context.model
+    return _follow(context.model)[0]
+
+
+def element_types(model: ir.Model) -> Types:
+    """The type of each tensor, as far as the operators' signatures give it."""
+    given = (v for graph in model.graphs() for v in (*graph.inputs, *graph.initializers.values()))
+    return {value: value.dtype for value in given if value.dtype} | _follow(model)[1]
+
+
+def _follow(model: ir.Model) -> tuple[Rewrite, Types]:
+    rewrite = Rewrite()
     types: Types = {}
     for node in model.graph.all_nodes():
         if node.domain or not (signature := _signature(node.op_type, model.opset_imports[""])):
@@ -47,7 +57,7 @@ def plan(context: Context) -> Rewrite:
                     message = f"{node.op_type} does not take this type for operand {index}"
                     rewrite.found(CODE, node, message, dtype.name.lower(), target.name.lower())
         types |= _results(node, signature, bound)
-    return rewrite
+    return rewrite, types
 
 
 @functools.cache

@@ -19,7 +19,15 @@ from onnxfix._rewrite.edits import Guard, Rewrite
 from onnxfix._rewrite.expr import call, ref, sizes
 from onnxfix._rewrite.pattern import Builder, PatternRule
 from onnxfix._shapes.analysis import ShapeAnalysis, SizeOperand
-from onnxfix._shapes.ops.windows import CONVOLUTIONS, POOLS, Sliding, Window, is_same, windows_of
+from onnxfix._shapes.ops.windows import (
+    CONVOLUTIONS,
+    POOLS,
+    Sliding,
+    Window,
+    is_dilated,
+    is_same,
+    windows_of,
+)
 from onnxfix._shapes.roles import behind
 from onnxfix._shapes.site import Site
 from onnxfix._sizes.algebra import Kind, Size, ceil_div, maximum
@@ -104,8 +112,7 @@ def _can_follow(node: ir.Node, windows: list[Window], padding: SizeOperand | Non
 
 def _takes_auto_pad(node: ir.Node, windows: list[Window]) -> bool:
     """The runtime rejects SAME with a dilation, and shifts a window that is short of its stride."""
-    dilated = any(step > 1 for step in node.attributes.get_ints("dilations", ()))
-    return not dilated and all(w.stride <= w.span.traced + 1 for w in windows)
+    return not is_dilated(node) and all(w.stride <= w.span.traced + 1 for w in windows)
 
 
 def _ask(choices: Choices, node: ir.Node, default: str, can_follow: bool = True) -> str:

@@ -15,7 +15,15 @@ from onnxfix._results import listed
 from onnxfix._rewrite.edits import Rewrite
 from onnxfix._rewrite.pattern import Builder, PatternRule
 from onnxfix._shapes.analysis import How
-from onnxfix._shapes.ops.windows import Sliding, Window, is_same, pooled, slide, windows_of
+from onnxfix._shapes.ops.windows import (
+    Sliding,
+    Window,
+    is_dilated,
+    is_same,
+    pooled,
+    slide,
+    windows_of,
+)
 from onnxfix._shapes.site import Site
 from onnxfix._sizes.algebra import Kind
 from onnxfix._sizes.dims import Dim
@@ -47,8 +55,7 @@ def recognise(op: Site) -> bool:
     if op.node.op_type not in ("MaxPool", "AveragePool") or op.node.domain or len(op.results) > 1:
         return False
     windows = windows_of(op)
-    is_dilated = any(step > 1 for step in op.attr("dilations") or ())  # so it skips cells
-    if is_same(op) or is_dilated or not (covered := _covered(op, windows)):
+    if is_same(op) or is_dilated(op.node) or not (covered := _covered(op, windows)):
         return False
     op.note(WholeMap(covered))
     op.across((windows[axis].dim for axis in covered), How.MEAN)

@@ -16,8 +16,10 @@ from onnxfix._rewrite.tidy import drop_unused
 def apply(model: ir.Model, rewrite: Rewrite) -> tuple[ir.Model, int]:
     """The changed copy, and the opset that it needs. It is void if its own opset is lower."""
     model, opset = model.clone(), rewrite.opset
-    if rewrite.nodes or rewrite.outputs:
+    if rewrite.regroup or rewrite.nodes or rewrite.outputs:
         emitter = Emitter(model)
+        if rewrite.regroup is not None:
+            rewrite.regroup(emitter)
         nodes = _by_key(model)
         graphs = {
             port: nodes[port[0]].attributes[port[1]].value if port[0] else model.graph
@@ -31,7 +33,7 @@ def apply(model: ir.Model, rewrite: Rewrite) -> tuple[ir.Model, int]:
             model.graph.sort()
         except ValueError as cycle:  # a size is read from a value that is computed from it
             raise UnreadableSizeError from cycle
-        opset = max(opset, emitter.opset)
+        opset = max(opset, emitter.opset, *(edit.opset for edit in rewrite.edits.values()))
     return model if rewrite.transform is None else rewrite.transform(model), opset
 
 
@@ -116,14 +118,7 @@ def _replace_outputs(
         emitter.move_to(graphs[port])
         replaced.append((graphs[port], port[2], emitter.emit(expr)))
     for graph, position, new in replaced:
-        rename_output(emitter, graph, position, new)
-
-
-def rename_output(emitter: Emitter, graph: ir.Graph, position: int, new: ir.Value) -> None:
-    """Make `new` the graph's output in place of the old one, under the old name."""
-    old = graph.outputs[position]
-    graph.outputs[position], new.type = new, old.type
-    if graph is emitter.model.graph and old not in graph.outputs:
-        name, old.name = old.name, emitter.fresh("row")
-        new.name, new.doc_string, new.shape, old.shape = name, old.doc_string, old.shape, None
-        new.metadata_props.update(old.metadata_props)
+        old = graph.outputs[position]
+        graph.outputs[position], new.type = new, old.type
+        if graph is emitter.model.graph and old not in graph.outputs:
+            emitter.take_over(old, new)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxfix._findings import fixed
 from onnxfix._graphs import key
 from onnxfix._results import Finding
+from onnxfix._rewrite.emit import Emitter
 from onnxfix._rewrite.expr import Expr
 from onnxfix._rewrite.pattern import Decision, PatternRule
 from onnxfix._sizes.algebra import Size
@@ -24,6 +25,7 @@ class Edit:
     attributes: dict[str, Any] = field(default_factory=dict)
     op_type: str | None = None
     results: dict[int, Expr] = field(default_factory=dict)
+    opset: int = 0  # the least in which the node may be like that
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Rewrite:
     may be of any operator, as the user of a folded constant is. Nodes are given by their `key`.
     """
 
+    regroup: Callable[[Emitter], None] | None = None  # moves nodes into bodies, and keeps names
     decisions: dict[type[PatternRule[Any]], dict[str, Any]] = field(default_factory=dict)
     edits: dict[str, Edit] = field(default_factory=dict)
     outputs: dict[Port, Expr] = field(default_factory=dict)
@@ -67,7 +70,7 @@ class Rewrite:
     opset: int = 0  # the least that the changes need, besides that of their new operators
 
     def __bool__(self) -> bool:
-        return bool(self.decisions or self.edits or self.outputs or self.transform)
+        return any((self.regroup, self.decisions, self.edits, self.outputs, self.transform))
 
     @property
     def nodes(self) -> set[str]:

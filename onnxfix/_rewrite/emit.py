@@ -25,6 +25,7 @@ FIRST_OPSET |= {
     "Resize": 13,
     "Pad": 11,
 }  # for integers, where that matters
+FIRST_OPSET_OF = {"allowzero": 14, "antialias": 18}  # attributes
 AXES_AS_INPUT = dict.fromkeys(REDUCTIONS, 18) | {
     "ReduceSum": 13,
     "Squeeze": 13,
@@ -111,7 +112,6 @@ class Emitter:
             value = self.initializer(expr.array())
         else:
             self.opset = max(self.opset, FIRST_OPSET.get(expr.op_type, 0))
-            self.opset = max(self.opset, 18 * ("antialias" in dict(expr.attributes)))
             inputs = [self.emit(arg) for arg in expr.args]
             name = expr.name if expr.name not in self._taken else ""
             self._taken.add(name)
@@ -133,6 +133,7 @@ class Emitter:
         self, op_type: str, inputs: list[ir.Value | None], attributes: dict[str, Any]
     ) -> None:
         """Move `axes` from the attributes to the inputs, if the model's opset has it there."""
+        self.opset = max([self.opset, *(FIRST_OPSET_OF.get(name, 0) for name in attributes)])
         moved = self.model.opset_imports[""] >= AXES_AS_INPUT.get(op_type, 1000)
         if moved and "axes" in attributes:
             inputs[1:] = [self.emit(const(attributes.pop("axes"), np.int64))]
@@ -143,6 +144,17 @@ class Emitter:
             new.doc_string = old.doc_string
             new.metadata_props.update(old.metadata_props)
             self.values[old.name] = new
+
+    def take_over(self, old: ir.Value, new: ir.Value) -> None:
+        """Give `new` the name of `old`, and its place among the model's outputs."""
+        outputs = self.model.graph.outputs
+        for position in [k for k, value in enumerate(outputs) if value is old]:
+            outputs[position] = new
+        name, old.name = old.name, self.fresh("row")
+        new.name, new.doc_string, new.type = name, old.doc_string, old.type
+        new.shape, old.shape = old.shape, None
+        new.metadata_props.update(old.metadata_props)
+        self.values |= {old.name: old, name: new}
 
     def node(
         self,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -89,7 +89,13 @@ def cast(expr: Expr, source: Any, target: Any) -> Expr:
 
 
 def reshape(expr: Expr, shape: Iterable[Size | int]) -> Expr:
-    return call("Reshape", expr, sizes(shape))
+    target = sizes(shape)
+    return call("Reshape", expr, target, **taking_zeros(target.items))
+
+
+def taking_zeros(target: Collection[Size]) -> dict[str, int]:
+    """The attributes of a Reshape to this shape. Without them a 0 means "as in the input"."""
+    return {"allowzero": 1} if 0 in target else {}
 
 
 def arange(size: Size, axis: int = 0, rank: int = 1) -> Expr:

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix._rewrite.edits import Edit
-from onnxfix._rewrite.expr import Expr, call, cast, ref, sizes
+from onnxfix._rewrite.expr import Expr, call, cast, ref, reshape, sizes
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._sizes.algebra import Size
 
@@ -59,6 +59,11 @@ class Lift:
             return self.batched[index]
         return call("Expand", ref(self.node.inputs[index]), sizes([self.batch, *self.row(index)]))
 
+    def merged(self, index: int) -> Expr:
+        """An input with the batch merged into its first axis."""
+        first, *rest = self.row(index)
+        return reshape(self.full(index), [self.batch * first, *rest])
+
     def widened(self, index: int, rank: int) -> Expr:
         """An input that broadcasts against rows with `rank` axes."""
         if index not in self.batched:
@@ -70,7 +75,7 @@ class Lift:
         self.edit.attributes["axis"] = shifted([self.attr("axis", default)])[0]
 
     def repeat_inputs(self) -> None:
-        self.edit.operands |= {index: self.full(index) for index in range(len(self.node.inputs))}
+        self.edit.operands |= {i: self.full(i) for i in range(len(self.node.inputs)) if self.has(i)}
 
     def set_list(self, index: int, attribute: str, items: list[Any]) -> None:
         if self.has(index):

@@ -22,6 +22,7 @@ class Operator:
     shape: ShapeRule | None = None
     lift: LiftRule | None = None
     lifted_inputs: int = 0  # how many of the leading inputs may carry the batch in a lift
+    lifts_beside_lanes: bool = True  # False where a lift serves only a node that has no lane
 
 
 OPERATORS: dict[tuple[str, str], Operator] = {}
@@ -47,12 +48,15 @@ def rule(*op_types: str, domain: str = "") -> Callable[[ShapeRule], ShapeRule]:
     return register
 
 
-def lifts(*op_types: str, inputs: int = 1) -> Callable[[LiftRule], LiftRule]:
+def lifts(
+    *op_types: str, inputs: int = 1, beside_lanes: bool = True
+) -> Callable[[LiftRule], LiftRule]:
     """Register how some operators run on a new batch axis in front of their first `inputs`."""
 
     def register(function: LiftRule) -> LiftRule:
         for entry in _entries(op_types, ""):
             entry.lift, entry.lifted_inputs = function, inputs
+            entry.lifts_beside_lanes = beside_lanes
         return function
 
     return register

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -84,8 +85,8 @@ class Request:
         """The independent axes that do not work as the graph stands."""
         return [name for name, axis in self.independent.items() if axis.needs_work]
 
-    @property
-    def independent(self) -> dict[str, FreeAxis]:
+    @functools.cached_property
+    def independent(self) -> Mapping[str, FreeAxis]:
         return {name: axis for name, axis in self.axes.items() if axis.follows is None}
 
     @property

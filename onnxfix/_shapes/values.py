@@ -34,9 +34,9 @@ def stored(tensor: ir.TensorProtocol) -> Tensor:
 
 
 def set_sizes(result: Tensor, sizes: np.ndarray) -> None:
-    if not any(size.has(Kind.DATA) for size in sizes.flat):
+    if not any(size.has(Kind.DATA) or not -(2**63) <= size.traced < 2**63 for size in sizes.flat):
         result.value = np.array([s.traced for s in sizes.flat], np.int64).reshape(sizes.shape)
-    if any(size.number is None for size in sizes.flat):
+    if result.value is None or any(size.number is None for size in sizes.flat):
         result.sizes = sizes
 
 

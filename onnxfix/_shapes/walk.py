@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnxfix._budget import seconds_left
 from onnxfix._graphs import key
 from onnxfix._shapes import ops, readings, values
 from onnxfix._shapes.analysis import Reading, Shape, ShapeAnalysis, Tensor
@@ -113,6 +114,7 @@ class _Walk:
             if value.const_value is not None:
                 analysis.tensors[value] = values.stored(value.const_value)
         for node in graph:
+            seconds_left()
             site = self._node(node)
             analysis.nodes.append(node)
             analysis.lanes[node] = site.lanes

@@ -17,6 +17,8 @@ from typing import Any
 
 import numpy as np
 
+ENDLESS = 1 << 62  # no size reaches it
+
 
 class Kind(enum.Enum):
     """Where a symbol's value comes from."""
@@ -125,12 +127,20 @@ class Size:
     def traced(self) -> int:
         return int(self.evaluate({}))
 
+    @functools.cached_property
+    def _is_huge(self) -> bool:
+        """Whether int64 may overflow, as where a model says "to the end" by its largest number."""
+        pairs = (atom for atom in self.atoms if isinstance(atom, Pair))
+        sizes = (self, *(side for pair in pairs for side in (pair.left, pair.right)))
+        return any(abs(c) >= 1 << 32 for size in sizes for _, c in size.terms)
+
     def evaluate(self, values: Mapping[Symbol, Any]) -> Any:
         """The value at integers or arrays of them. Symbols left out take their traced value."""
 
         def atom_value(atom: Atom) -> Any:
             if isinstance(atom, Symbol):
-                return values.get(atom, atom.traced)
+                value = values.get(atom, atom.traced)
+                return value.astype(object) if self._is_huge and np.ndim(value) else value
             left, right = atom.left.evaluate(values), atom.right.evaluate(values)
             if atom.is_floor:
                 return left // (right + (right == 0))
@@ -146,7 +156,7 @@ class Size:
             left, right = atom.left.substitute(replace), atom.right.substitute(replace)
             return left // right if atom.is_floor else minimum(left, right)
 
-        return sum((product(map(atom_size, m)) * c for m, c in self.terms), Size.of(0))
+        return total(product(map(atom_size, m)) * c for m, c in self.terms)
 
     def __add__(self, other: Size | int) -> Size:
         other = Size.of(other)
@@ -290,6 +300,13 @@ def _number(value: int) -> Size:
     return Size({(): value})
 
 
+def total(sizes: Iterable[Size]) -> Size:
+    terms: dict[Monomial, int] = {}
+    for monomial, c in (term for size in sizes for term in size.terms):
+        terms[monomial] = terms.get(monomial, 0) + c
+    return Size(terms)
+
+
 def product(sizes: Iterable[Size | int]) -> Size:
     return functools.reduce(Size.__mul__, sizes, Size.of(1))
 
@@ -300,9 +317,9 @@ def ceil_div(size: Size, divisor: Size | int) -> Size:
 
 def minimum(a: Size | int, b: Size | int) -> Size:
     a, b = Size.of(a), Size.of(b)
-    if (b - a).never_below(0):
+    if (b - a).never_below(0) or (a.number is None and (b.number or 0) >= ENDLESS):
         return a
-    if (a - b).never_below(0):
+    if (a - b).never_below(0) or (b.number is None and (a.number or 0) >= ENDLESS):
         return b
     return Size.of(Pair(False, *sorted((a, b), key=lambda size: size.key)))
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from onnxfix._sizes.algebra import Size, Symbol, product
+from onnxfix._sizes.algebra import Size, Symbol, product, total
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,11 @@ def merged(dims: Iterable[Dim]) -> Dim:
 
 def joined(dims: Iterable[Dim]) -> Dim:
     """The axis that results from concatenating `dims`."""
-    parts = tuple(part for dim in dims for part in dim.parts or (dim,) if part.size != 0)
-    if len(parts) == 1:
-        return parts[0]
-    size = sum((part.size for part in parts), Size.of(0))
+    filled = [dim for dim in dims if dim.size != 0]
+    if len(filled) == 1:
+        return filled[0]
+    parts = tuple(itertools.chain.from_iterable(dim.parts or (dim,) for dim in filled))
+    size = total(dim.size for dim in filled)
     return Dim(size, parts=parts if size.number is None else ())
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix._findings import RefusalError
-from onnxfix._graphs import bodies, dims_of, key, last_node
+from onnxfix._graphs import dims_of, key, last_node, with_bodies
 from onnxfix._rewrite.saved_shapes import set_dims, strip, stripped
 from onnxfix._shapes.request import Request
 from onnxfix._verify import ties
@@ -186,7 +186,7 @@ def _upstream(model: ir.Model, altered: Collection[str]) -> dict[str, ir.Node]:
     reached: set[ir.Node] = set()
     border = []
     for node in model.graph:
-        inside = [node, *(n for body in bodies(node).values() for n in body.all_nodes())]
+        inside = with_bodies(node)
         inputs = [value for n in inside for value in n.inputs if value is not None]
         if any(key(n) in altered for n in inside) or any(v.producer() in reached for v in inputs):
             reached.add(node)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +17,9 @@ FLOOR = 1e-6
 HUGE = 1e30  # masks are filled with such numbers, which say nothing about scale
 NOISE = 1e-6  # of the largest value: a column below this holds nothing but rounding errors
 FEW, NARROW = 4, 16  # entries that give a column no spread; columns that may each be a quantity
+SLAB = 1 << 20  # elements
+
+Slab = tuple[Any, ...]  # an index
 
 
 @dataclass(frozen=True)
@@ -92,15 +96,34 @@ class Tolerance:
 
     def allowance(self, want: np.ndarray) -> np.ndarray:
         """How far each element may be off, on the scale of its column."""
-        if self.atol is not None:
-            return self.rtol * np.abs(want) + self.atol
-        ordinary = _ordinary(want)
-        spread: Any = scale(want)
-        for others in _across_columns(want):
-            spread = np.minimum(spread, _column_spread(ordinary, others))
-        return self.rtol * (np.abs(want) + spread) + FLOOR
+        return next(self.allowances(want, [(...,)]))[1]
+
+    def allowances(
+        self, want: np.ndarray, slabs: Sequence[Slab] = ()
+    ) -> Iterator[tuple[Slab, np.ndarray]]:
+        """The same for one slab after the other, so that a large tensor needs no large copies."""
+        spreads = [] if self.atol is not None else _spreads(want)
+        for slab in slabs or _slabs(want):
+            own = (np.broadcast_to(spread, want.shape)[slab] for spread in spreads)
+            slack = self.atol
+            if slack is None:
+                slack = self.rtol * functools.reduce(np.minimum, own) + FLOOR
+            yield slab, self.rtol * np.abs(as_floats(want[slab])) + slack
+
+    def _is_close(self, got: np.ndarray, want: np.ndarray) -> bool:
+        """Whether a large tensor agrees beyond doubt."""
+        return all(
+            (
+                (got[s] == want[s]) | ((_gaps(got[s], want[s]) <= room) & (room < HUGE * self.rtol))
+            ).all()
+            for s, room in self.allowances(want)
+        )
 
     def _numbers(self, got: np.ndarray, want: np.ndarray) -> Difference | None:
+        if all(np.array_equal(got[s], want[s]) for s in _slabs(want)):
+            return None
+        if want.size > SLAB and self._is_close(got, want):
+            return None
         same = (got == want) | ((got != got) & (want != want))
         if same.all():
             return None
@@ -174,6 +197,35 @@ def _across_columns(array: np.ndarray) -> list[tuple[int, ...]]:
     return [tuple(other for other in range(array.ndim) if other != axis) for axis in axes]
 
 
+def _slabs(array: np.ndarray) -> list[Slab]:
+    """Cuts across the longest axis, each with about `SLAB` elements."""
+    if array.size <= SLAB:
+        return [(...,)]
+    axis, length = int(np.argmax(array.shape)), max(array.shape)
+    step = max(SLAB * length // array.size, 1)
+    return [(*[slice(None)] * axis, slice(k, k + step)) for k in range(0, length, step)]
+
+
+def _gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.abs(as_floats(a) - as_floats(b))
+
+
+def _spreads(want: np.ndarray) -> list[Any]:
+    """That of the whole tensor, and for each axis that of its columns."""
+    columns = _across_columns(want)
+    if want.size <= SLAB:
+        ordinary = _ordinary(as_floats(want))
+        return [scale(want), *(_column_spread(ordinary, others) for others in columns)]
+    sums = [np.zeros((2, *(1 if a in o else n for a, n in enumerate(want.shape)))) for o in columns]
+    for slab in _slabs(want):
+        part = _ordinary(as_floats(want[slab])).astype(np.float64)
+        for power, values in enumerate((part, part * part)):
+            for others, total in zip(columns, sums, strict=True):
+                into = total[power] if len(slab) - 1 in others else total[power][slab]
+                into += values.sum(others, keepdims=True) * (total[0].size / want.size)
+    return [scale(want), *(np.sqrt(np.maximum(squares - mean**2, 0)) for mean, squares in sums)]
+
+
 def _column_spread(want: np.ndarray, others: tuple[int, ...]) -> np.ndarray:
     spread = want.std(others, np.float64, keepdims=True)
     if want.size < FEW * spread.size and spread.size > NARROW:
@@ -192,12 +244,15 @@ def varies(a: Any, b: Any, tolerance: Tolerance, error: float = math.inf) -> boo
     if not arrays or a.shape != b.shape or a.dtype.kind in "biuOSU" or not a.size:
         return tolerance.difference(a, b) is not None
     with np.errstate(all="ignore"):
-        a, b = as_floats(a), as_floats(b)
-        gaps = np.nan_to_num(np.abs(a - b), nan=0, posinf=0)
-        # An error that is large beside the values themselves has passed only by the floor.
-        finer = gaps > max(10 * error, min(1000 * error, 4 * FLOOR))
-        finer &= gaps > 16 * np.finfo(a.dtype).eps * np.abs(a)
-        return bool(finer.any() or (gaps > 4 * tolerance.allowance(a)).any())
+        for slab, allowance in tolerance.allowances(a):
+            own = as_floats(a[slab])
+            gaps = np.nan_to_num(_gaps(own, b[slab]), nan=0, posinf=0)
+            # An error that is large beside the values themselves has passed only by the floor.
+            finer = gaps > max(10 * error, min(1000 * error, 4 * FLOOR))
+            finer &= gaps > 16 * np.finfo(own.dtype).eps * np.abs(own)
+            if finer.any() or (gaps > 4 * allowance).any():
+                return True
+    return False
 
 
 def largest_gap(got: Any, want: Any) -> float:
@@ -205,11 +260,11 @@ def largest_gap(got: Any, want: Any) -> float:
     if want is None or got.shape != want.shape or got.dtype.kind in "OSU":
         return math.inf
     with np.errstate(all="ignore"):
-        return float(np.nan_to_num(np.abs(as_floats(got) - as_floats(want))).max(initial=0))
+        return max(float(np.nan_to_num(_gaps(got[s], want[s])).max(initial=0)) for s in _slabs(got))
 
 
 def scale(array: np.ndarray) -> float:
     """How much the ordinary values of an array vary."""
-    values = array.ravel()[:: max(array.size >> 20, 1)].astype(np.float64)
+    values = array.flat[:: max(array.size >> 20, 1)].astype(np.float64)
     values = values[np.abs(values) < HUGE]
     return float(values.std()) if values.size else 0.0

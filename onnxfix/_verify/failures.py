@@ -41,3 +41,8 @@ def cannot_run(model: ir.Model, error: RunError) -> Finding:
             advice = f"the file gives no shape for {unranked[0]!r}, so use --shape; or, {advice}"
     unsure = "" if error.node or error.kind in ("run", "load") else " (at this node or before it)"
     return refused("cannot-run", node, f"the original does not run: {error}{unsure}", advice)
+
+
+def out_of_time(seconds: float, step: str, option: str) -> RefusalError:
+    message = f"{seconds:g} s were used up before {step}"
+    return RefusalError([refused("out-of-time", None, message, f"raise {option}")])

@@ -88,7 +88,9 @@ class Sampler:
             return np.array(["a", "b", "onnx", "1"], object)[random.integers(0, 4, (1, *shape))][
                 0, ...
             ]
-        return np.asarray(self._numbers(value, shape, sizes, random)).astype(kind.dtype.numpy())
+        return np.asarray(self._numbers(value, shape, sizes, random)).astype(
+            kind.dtype.numpy(), copy=False
+        )
 
     def _numbers(
         self,
@@ -149,7 +151,8 @@ def signals(feed: Mapping[str, Any], inputs: Sequence[ir.Value]) -> list[str]:
 
 def scaled(array: np.ndarray, factor: Any) -> np.ndarray:
     with np.errstate(over="ignore"):
-        return (array.astype(np.float64) * factor).astype(array.dtype)
+        # The ufunc converts piece by piece, so no wide copy of a large input is made.
+        return np.multiply(array, factor, np.empty_like(array), dtype=np.float64, casting="unsafe")
 
 
 def _resized(sample: np.ndarray, shape: tuple[int, ...] | None, seed: int) -> np.ndarray:

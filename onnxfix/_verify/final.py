@@ -71,11 +71,10 @@ def _examine(exam: Exam) -> list[Comparison]:
         if c.source == exam.job.options.reference_name and c.telling.issuperset(exam.data_outputs)
     ]
     found += other_batch.compare(exam, [run for run in runs if run.sizes not in answered])
-    for name in exam.prober.lengths:
-        if any(export.sizes.get(name) != exam.request.sizes[name] for export in exam.job.exports):
-            continue
-        if not any(sizes[name] != exam.request.sizes[name] for sizes in answered if sizes):
-            found += padding.compare(exam, name)
+    elsewhere = [*(export.sizes for export in exam.job.exports), *filter(None, answered)]
+    traced = exam.request.sizes
+    unanswered = [n for n in exam.prober.lengths if all(s.get(n) == traced[n] for s in elsewhere)]
+    found += padding.compare(exam, unanswered)
     return found + cache.compare(exam)
 
 
@@ -98,9 +97,8 @@ def _graded(
         moves=[*exam.prober.movements(name), *doubts.beyond_lone_blocks(exam, name)],
         twins=[
             other
-            for other in exam.prober.lengths
-            if other != name in exam.prober.lengths
-            and exam.request.axes[other].traced == free.traced
+            for other in (exam.prober.lengths if name != exam.request.batch else ())
+            if other != name and exam.request.axes[other].traced == free.traced
         ],
         no_answer=exam.no_answer.get(name),
         doubt=doubts.doubt(exam, name, taken),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from onnxfix._shapes.registry import operator_of
 from onnxfix._shapes.request import Binding, Request
 from onnxfix._shapes.roles import input_roles
 from onnxfix._shapes.walk import Recogniser, analyse
+from onnxfix._verify import inner_shapes
 from onnxfix._verify.examples import Example
 from onnxfix._verify.feeds import STYLES, Sampler
 from onnxfix._verify.runner import Outputs, Runner, StagedModel
@@ -114,16 +116,27 @@ class Job:
     def _observe(
         self, model: ir.Model, binding: Binding, names: list[str], into: dict[str, tuple[int, ...]]
     ) -> bool:
-        try:
-            results = self.first_run(self.runner.exposing(model, names), binding)[1]
-        except RunError:
-            return False
-        for name, result in zip(names, results, strict=True):
-            if isinstance(result, np.ndarray):
-                into[name] = result.shape
-            elif isinstance(result, list) and all(isinstance(item, dict) for item in result):
-                into[name] = (len(result),)  # ZipMap: one map for each row
-        return True
+        """Whether any of these values showed its shape."""
+        outer = {value.name for node in model.graph for value in node.outputs}
+        plain, inner = ([n for n in names if (n in outer) is side] for side in (True, False))
+        known = len(into)
+        with contextlib.suppress(RunError):
+            results = (
+                self.first_run(self.runner.exposing(model, plain), binding)[1] if plain else ()
+            )
+            for name, result in zip(plain, results, strict=True):
+                if isinstance(result, np.ndarray):
+                    into[name] = result.shape
+                elif isinstance(result, list) and all(isinstance(item, dict) for item in result):
+                    into[name] = (len(result),)  # ZipMap: one map for each row
+        if inner:
+            with contextlib.suppress(RunError):
+                staged = self.runner.load(inner_shapes.exposed(model, inner))
+                shapes = zip(
+                    inner, map(inner_shapes.read, self.first_run(staged, binding)[1]), strict=True
+                )
+                into |= {name: shape for name, shape in shapes if shape is not None}
+        return len(into) > known
 
     def compute(
         self, model: ir.Model, request: Request, names: Sequence[str]
@@ -190,7 +203,8 @@ def _unobserved(analysis: ShapeAnalysis, causes_only: bool) -> list[str]:
     for node in analysis.facts(Unruled):
         blind = any(v is not None and analysis.tensors[v].shape is None for v in node.inputs)
         follows = blind and operator_of(node).shape is not None
-        if node.graph is analysis.model.graph and not (causes_only and follows):
+        is_listed = node.graph is not analysis.model.graph and "Sequence" in node.op_type
+        if not (is_listed or (causes_only and follows)):
             names += [
                 v.name for v in node.outputs if v.name and v.name not in analysis.reading.observed
             ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -21,7 +22,7 @@ from onnxfix._verify.exam import Exam, Run, where
 from onnxfix._verify.examples import Example
 from onnxfix._verify.failures import NO_CHECKS, blamed, outside_limits
 from onnxfix._verify.probes import Sizes
-from onnxfix._verify.runner import Feed
+from onnxfix._verify.runner import Feed, Outputs, same_feed
 from onnxfix._verify.runtime import RunError
 
 OVER_BUDGET = ("timeout", "memory")
@@ -75,7 +76,10 @@ def run_at(
 
 def _first_that_runs(exam: Exam, sizes: Sizes, feed: Feed | None = None) -> Run:
     try:
-        return Run(sizes, feed := feed or exam.feed(sizes), exam.run(feed))
+        if feed is None:  # a large input is to be held once
+            made = exam.feed(sizes)
+            feed = exam.baseline.feed if same_feed(made, exam.baseline.feed) else made
+        return Run(sizes, feed, exam.run(feed))
     except RunError as error:
         for make in exam.real_feeds() if error.kind == "run" else ():
             with contextlib.suppress(RunError):
@@ -169,24 +173,27 @@ def _accept(exam: Exam, run: Run) -> Run:
 
 
 def _check_optimised(exam: Exam, runs: list[Run]) -> None:
-    runner, model, names = exam.runner, exam.candidate.model, exam.staged.names
+    is_excused = functools.cache(functools.partial(_optimiser_is_at_fault, exam))
     for run in runs:
+        optimized: Outputs = []
         try:
-            optimized = runner.run(exam.staged, run.feed, True)
-            why = runner.tolerance.first(names, optimized, run.outputs)
+            optimized = exam.runner.run(exam.staged, run.feed, True)
+            why = exam.runner.tolerance.first(exam.staged.names, optimized, run.outputs)
         except RunError as error:
             why = None if error.kind in OVER_BUDGET else str(error)
-        else:
-            why = None if why and exam.rounding_explains(run, optimized) else why
-            shares = [ties.Share(run.feed)]
-            if why and (
-                tied := ties.with_same_choices(runner, model, run.feed, model, shares, True)
-            ):
-                why = runner.tolerance.first(names, tied[0], run.outputs)
-        if why and _optimiser_is_at_fault(exam):
+        if why and is_excused():
             return
-        if why:
+        if why and not (optimized and _is_by_chance(exam, run, optimized)):
             raise exam.refusal(None, run.sizes, f"runtime optimisation changes the result: {why}")
+
+
+def _is_by_chance(exam: Exam, run: Run, optimized: Outputs) -> bool:
+    """Whether a rounding error, or a near tie that fell the other way, explains the difference."""
+    runner, model = exam.runner, exam.candidate.model
+    if exam.rounding_explains(run, optimized):
+        return True
+    tied = ties.with_same_choices(runner, model, run.feed, model, [ties.Share(run.feed)], True)
+    return bool(tied and not runner.tolerance.first(exam.staged.names, tied[0], run.outputs))
 
 
 def _optimiser_is_at_fault(exam: Exam) -> bool:

@@ -82,7 +82,7 @@ class Prober:
             sizes = self.at(sizes, name, sizes[name]) if name in self.options.ranges else sizes
         return sizes
 
-    @property
+    @functools.cached_property
     def lengths(self) -> list[str]:
         return [name for name in self.request.sizes if name != self.request.batch]
 

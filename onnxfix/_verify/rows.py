@@ -79,7 +79,9 @@ def _take(value: Any, count: int, rows: Sequence[int], axis: int, outer: int = 1
         return [_take(item, count, rows, axis, outer) for item in value]
     before, length, after = value.shape[:axis], value.shape[axis], value.shape[axis + 1 :]
     split = value.reshape(*before, outer, count, length // (outer * count), *after)
-    return split.take(rows, axis + 1).reshape(*before, length // count * len(rows), *after)
+    picks = slice(rows[0], rows[0] + 1) if len(rows) == 1 else list(rows)  # one row needs no copy
+    taken = split[(*[slice(None)] * (axis + 1), picks)]
+    return np.ascontiguousarray(taken).reshape(*before, length // count * len(rows), *after)
 
 
 def mismatch(

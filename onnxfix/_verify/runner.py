@@ -58,6 +58,7 @@ class Runner:
         session = staged.data, optimize
         if self._last and self._last[0] == session and same_feed(self._last[1], feed):
             return self._last[2]
+        self._last = None
         if staged.draws:
             self.runtime.unload()
         (result,) = self.runtime.run(staged.data, [feed], optimize=optimize)
@@ -73,7 +74,11 @@ class Runner:
 
 def same_feed(a: Feed, b: Feed) -> bool:
     arrays = all(isinstance(item, np.ndarray) for item in (*a.values(), *b.values()))
-    return arrays and a.keys() == b.keys() and all(np.array_equal(a[n], b[n]) for n in a)
+    return (
+        arrays
+        and a.keys() == b.keys()
+        and all(a[n] is b[n] or np.array_equal(a[n], b[n]) for n in a)
+    )
 
 
 def _without_noise(model: ir.Model) -> ir.Model:

@@ -17,7 +17,7 @@ from typing import IO, Any, ClassVar, Literal, cast
 import numpy as np
 from typing_extensions import Self
 
-from onnxfix._budget import Budget
+from onnxfix._budget import Budget, seconds_left
 from onnxfix._errors import InputError
 
 Failure = Literal["load", "run", "crash", "timeout", "memory"]
@@ -26,6 +26,10 @@ Cause = Literal["index", "operator"]  # an index is out of range; an operator is
 _START_SECONDS = 120.0
 _LONGEST_WAIT = 1e6  # timers overflow on far larger numbers
 _EVALUATOR_SECONDS = 10.0  # it pools in Python loops, and would take minutes over a real network
+_PLAIN = "ORT_DISABLE_ALL"
+# Bytes of an input. The last level of optimisation pads channels to 8 or 16, so an image of three
+# may take five times the memory.
+_LARGE = 64 << 20
 _LAUNCH = "import sys; del sys.path[0]; import runpy; runpy.run_path(sys.argv[2], None, '__main__')"
 _WORKER = Path(__file__).absolute().with_name("worker.py")
 _GREETING = "onnxfix worker\n"
@@ -103,7 +107,7 @@ class _Child:
 
     @contextlib.contextmanager
     def _deadline(self, seconds: float) -> Iterator[None]:
-        timer = threading.Timer(seconds, self._expire)
+        timer = threading.Timer(min(seconds, seconds_left()), self._expire)
         timer.daemon = True
         try:
             timer.start()
@@ -129,6 +133,7 @@ class _Child:
         last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
         self.stop()
         if self._expired:
+            seconds_left()
             message = f"no answer within {seconds:g} s; raise the limit with --check-seconds"
             return RunError(message, "timeout")
         code = self._process.returncode
@@ -161,7 +166,7 @@ class Runtime:
         self._libraries = [os.path.abspath(library) for library in custom_ops]
         self._budget = budget
         self._seconds = min(budget.check_seconds, _LONGEST_WAIT)
-        self._loaded: tuple[bytes, bool] | None = None
+        self._loaded: tuple[bytes, str] | None = None
         self._lock = threading.RLock()
         self._closed = False
         self._child = _Child()
@@ -181,11 +186,13 @@ class Runtime:
     ) -> list[list[Any] | RunError]:
         """For each feed, the outputs in graph order or its error. Raises if loading fails."""
         results: list[list[Any] | RunError] = []
+        is_large = any(getattr(a, "nbytes", 0) > _LARGE for feed in feeds for a in feed.values())
+        level = _PLAIN if not optimize else "ORT_ENABLE_EXTENDED" if is_large else "ORT_ENABLE_ALL"
         with self._lock:
-            self._load(model, optimize)
+            self._load(model, level)
             for feed in feeds:
                 try:
-                    self._load(model, optimize)  # the feed before may have ended the child
+                    self._load(model, level)  # the feed before may have ended the child
                     results.append(
                         self._call("run", "run", {n: _as_input(v) for n, v in feed.items()})
                     )
@@ -236,19 +243,19 @@ class Runtime:
         header = f'<ir_version: {ir_version}, opset_import: ["": {opset}]>'
         model = onnx.parser.parse_model(header + " probe (float x) => (float x) {}")
         try:
-            self._load(model.SerializeToString(), False)
+            self._load(model.SerializeToString(), _PLAIN)
         except RunError as error:
             if error.kind != "load":
                 raise
             return True
         return False
 
-    def _load(self, model: bytes, optimize: bool) -> None:
+    def _load(self, model: bytes, level: str) -> None:
         self._start()
-        if self._loaded != (model, optimize):
+        if self._loaded != (model, level):
             self._loaded = None
-            self._call("load", "load", model, optimize)
-            self._loaded = (model, optimize)
+            self._call("load", "load", model, level)
+            self._loaded = (model, level)
 
     def _start(self) -> None:
         """Wait for a child that is set up, starting one if the last has gone."""

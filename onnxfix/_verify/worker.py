@@ -45,16 +45,13 @@ class Worker:
     def unload(self) -> None:
         self._session = None
 
-    def load(self, model: bytes, optimize: bool) -> None:
+    def load(self, model: bytes, level: str) -> None:
         self.unload()
-        levels = ort.GraphOptimizationLevel
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
-        options.graph_optimization_level = (
-            levels.ORT_ENABLE_ALL if optimize else levels.ORT_DISABLE_ALL
-        )
+        options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
         # Buffer reuse trusts annotations, which may be stale in a model that needs repair.
-        options.enable_mem_reuse = optimize
+        options.enable_mem_reuse = level != "ORT_DISABLE_ALL"
         options.enable_mem_pattern = False
         for key, value in {
             "session.model_external_initializers_file_folder_path": self._folder,

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from onnxfix._budget import OutOfTimeError
 from onnxfix._driver import Progress
 from onnxfix._errors import InputError, OnnxfixError
-from onnxfix._findings import RefusalError, refused
+from onnxfix._findings import RefusalError
 from onnxfix._results import Finding, listed
+from onnxfix._verify.failures import out_of_time
 from onnxfix.torch._arguments import Arguments
 from onnxfix.torch._attempt import Attempt, Result
 from onnxfix.torch._exporters import (
@@ -21,7 +23,7 @@ from onnxfix.torch._exporters import (
     first_line,
 )
 from onnxfix.torch._goal import Goal, Sizes, spell
-from onnxfix.torch._settings import OutOfTimeError, Settings
+from onnxfix.torch._settings import Settings
 from onnxfix.torch._trials import Trials
 
 logger = logging.getLogger("onnxfix")
@@ -84,10 +86,7 @@ def deliver(
     except RefusalError as refusal:
         remarks += refusal.findings
     except OutOfTimeError as step:
-        message = f"{settings.max_seconds:g} s were used up before {step}"
-        refusals.insert(
-            0, RefusalError([refused("out-of-time", None, message, "raise max_seconds")])
-        )
+        refusals.insert(0, out_of_time(settings.max_seconds, str(step), "max_seconds"))
     if narrow:
         logger.warning("the model takes fewer sizes than the module:\n%s", narrow[0].report)
         return narrow[0]

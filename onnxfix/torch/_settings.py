@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from onnxfix._budget import OutOfTimeError
 from onnxfix._errors import InputError
 from onnxfix._options import Keywords, Options, unknown
 
@@ -14,10 +15,6 @@ MAX_SECONDS = 600.0
 # The export itself says what these would.
 DERIVED = ("shapes", "also", "traced", "keep_static", "inputs", "expect", "reference", "verify")
 FOR_A_FILE = ("batch_first", "triton_config", "html")  # and not for the model that an export checks
-
-
-class OutOfTimeError(Exception):
-    """The time for an export has run out, in front of this step."""
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,18 @@ import errno
 import os
 import shutil
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
+import onnxfix
 from onnxfix._budget import Budget
 from onnxfix._errors import InputError
-from onnxfix._files import Document, check_destination, saving, spans, write_text
+from onnxfix._files import Document, check_destination, saving, spans, walk, write_text
 from tests.helpers import needs_recent
 
 
@@ -182,3 +185,51 @@ def test_threads_may_write_one_output(weighted, save_external, has_weights, tmp_
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(copy_model, [source] * 40, [tmp_path / "out.onnx"] * 40))
     assert has_weights(tmp_path / "out.onnx")
+
+
+def test_weights_start_at_whole_pages(weighted, save_external, tmp_path):
+    copy_model(save_external(weighted, tmp_path / "in" / "m.onnx", None), tmp_path / "out.onnx")
+    model = onnx.load(tmp_path / "out.onnx", load_external_data=False)
+    places = (spans.reference(tensor) for tensor, _ in walk.tensors(walk.bodies(model)))
+    offsets = {int(place["offset"]) for place in places if place}
+    assert len(offsets) > 2 and {offset % 4096 for offset in offsets} == {0}
+
+
+@needs_recent
+@pytest.mark.parametrize(("name", "is_lost"), [("m.onnxtxt", True), ("m.textproto", False)])
+def test_metadata_that_a_format_loses_is_named(parse, tmp_path, name, is_lost):
+    model = parse("g (float[1,3] x) => (float[1,3] y) { y = Neg(x) }")
+    model.graph.node[0].metadata_props.add(key="source", value="model.py")
+    onnx.save(model, tmp_path / "in.onnx")
+    report = onnxfix.repair_file(tmp_path / "in.onnx", tmp_path / name)
+    notes = [finding.message for finding in report.findings if finding.code == "metadata-lost"]
+    assert ["NodeProto.metadata_props" in note for note in notes] == [True] * is_lost
+    assert ("model.py" not in (tmp_path / name).read_text()) == is_lost
+
+
+def test_a_scratch_file_that_is_still_mapped_goes_with_its_last_view(weighted, monkeypatch):
+    def in_use(*arguments, **keywords):
+        raise PermissionError(errno.EACCES, "The file is being used by another process")
+
+    document = Document(weighted, Budget())
+    view = document.model.graph.initializers["w"].const_value.numpy()
+    with monkeypatch.context() as patch:  # as on Windows
+        patch.setattr(Path, "unlink", in_use)
+        patch.setattr(tempfile.TemporaryDirectory, "cleanup", lambda self: self._finalizer.detach())
+        document.close()
+    assert document.weights_folder.exists()
+    del view
+    assert not document.weights_folder.exists()
+
+
+def test_a_folder_that_denies_writing_is_tried_once(tmp_path, monkeypatch):
+    tries = []
+
+    def denied(path, *arguments):
+        tries.append(path)
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="denied"):
+        patch.setattr(os, "open", denied)
+        check_destination(tmp_path / "out.onnx")
+    assert len(tries) == 1

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.helpers import assert_answers, graph, weights
+from tests.helpers import END, assert_answers, graph, weights
 from tests.interface.models import assert_dense, dense, endless
 
 
@@ -79,3 +79,31 @@ def test_the_nesting_limit_can_be_raised(command):
     assert command(model, "out.onnx", "--max-depth", 50).status == 0
     x = weights(5, 3, 4)
     assert_answers("out.onnx", {"x": x}, [-x.reshape(5, 12)])
+
+
+def test_the_whole_call_has_a_time_limit(command, refusal):
+    message = refusal(endless(), "--max-seconds", 1)
+    assert "out-of-time" in message and "--max-seconds" in message
+    assert "could not be checked" in command(endless(), "--check", "--max-seconds", 1e-9).out
+    assert command(dense(), "out.onnx", "--max-seconds", "inf").status == 0
+    assert_dense("out.onnx")
+
+
+@pytest.mark.parametrize("inputs", ["float[1,6] x", "float[n,m] x"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Reshape(x, huge)",
+        "t = Tile(x, huge)  s = Shape(t)  y = Reshape(x, s)",
+        "c = ConstantOfShape(huge)  s = Size(c)  f = Cast<to=1>(s)  y = Add(x, f)",
+    ],
+)
+def test_the_largest_integer_as_a_size(refusal, inputs, body):
+    assert "refused" in refusal(graph(inputs, body, "float[?,?] y", huge=[END, 2]))
+
+
+def test_the_largest_integer_as_no_bound(command):
+    body = "s = Shape(x)  m = Min(s, huge)  y = Reshape(x, m)"
+    model = graph([1, 6], body, huge=[END, END])
+    assert "y[batch, seq]" in command(model, "out.onnx", "--shape", "x:batch,seq").out
+    assert_answers("out.onnx", {"x": weights(3, 9)}, [weights(3, 9)])

@@ -1,11 +1,13 @@
 """Flags as people type them, and suggestions as they paste them."""
 
 import shlex
+import types
 
 import onnx
 import pytest
 
 import onnxfix
+from onnxfix import _render
 from onnxfix._cli import main
 from tests.helpers import END, dims, graph, weights
 
@@ -124,3 +126,10 @@ def test_the_type_hints_give_back_the_callers_type(monkeypatch, request):
     flags = ["--follow-imports=silent", "-c", TYPED]
     printed, _, status = pytest.importorskip("mypy.api").run(flags)
     assert status == 0, printed
+
+
+def test_a_suggestion_for_windows_has_no_single_quotes(monkeypatch):
+    words = ["--shape", "my input:batch,16*h"]
+    assert shlex.split(_render.shell_words(words)) == words
+    monkeypatch.setattr(_render, "os", types.SimpleNamespace(name="nt"))
+    assert _render.shell_words(words) == '--shape "my input:batch,16*h"'

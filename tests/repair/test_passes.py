@@ -159,7 +159,7 @@ REQUESTS = {
     "ir-version": ((plain(), {"ir_version": 8}), (plain(), {"ir_version": 10})),
     "input-shapes": ((plain(), {}), (plain(), {"keep_static": True})),
     "pin-axes": ((viewed(), {"shapes": {"x": {0: 5}}}), (viewed(), {"shapes": {"x": {0: 1}}})),
-    "looped-batch": ((positives(), {"loop_batch": True}), (viewed(), {"loop_batch": True})),
+    "looped-nodes": ((positives(), {"loop_batch": True}), (viewed(), {"loop_batch": True})),
     "misaligned-operand": ((biased([1, 3, 5]), {}), (biased([1, 3, 3]), {})),
     "legacy-broadcast": (
         (biased([1, 3, 3], 6, "<broadcast=1, axis=1>"), {}),
@@ -173,6 +173,8 @@ ELSEWHERE = {
     "batch-first",
     "class-maps",
     "fixed-sequences",
+    "function-bodies",
+    "looped-batch",
     "lone-window",
     "roll-up",
     "operand-type",

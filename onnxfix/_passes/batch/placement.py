@@ -12,16 +12,26 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfix._families import UNARY, VIEWS
+from onnxfix._families import UNARY
 from onnxfix._findings import RefusalError, refused
 from onnxfix._graphs import bodies
 from onnxfix._passes.batch import layouts
 from onnxfix._passes.batch.layouts import LIFTED, ONE, Layout
-from onnxfix._passes.batch.reach import RANDOM, carried, data_inputs, reach
+from onnxfix._passes.batch.obstacles import (
+    batched_inputs,
+    batched_outputs,
+    can_lift,
+    is_reached,
+    is_view,
+    obstacle,
+    usable_lanes,
+    why_ragged,
+)
+from onnxfix._passes.batch.reach import RANDOM, carried, reach
 from onnxfix._shapes.analysis import Lane, ShapeAnalysis
 from onnxfix._shapes.lift import Row
 from onnxfix._shapes.registry import operator_of
-from onnxfix._sizes.algebra import Kind, Size, product
+from onnxfix._sizes.algebra import Size, product
 
 LIFT_COST, REPEAT_COST, MERGE_COST = 4.0, 3.0, 0.01
 MAX_OPTIONS, MAX_REGRET = 12, 40.0
@@ -41,34 +51,45 @@ class Option:
 class Placement:
     """The option taken at each node that the batch reaches, and the layout of each value."""
 
-    def __init__(self, analysis: ShapeAnalysis, inputs: Mapping[ir.Value, Layout]) -> None:
+    def __init__(
+        self,
+        analysis: ShapeAnalysis,
+        inputs: Mapping[ir.Value, Layout],
+        looped: Collection[ir.Node] = (),
+    ) -> None:
+        """The nodes in `looped` get no option: a Loop stacks their results along a new axis."""
         self.analysis = analysis
-        self.batched = reach(analysis, inputs)
-        self.layouts: dict[ir.Value, Layout] = dict(inputs)
+        stacked = {value: LIFTED for node in looped for value in node.outputs}
+        self.batched = reach(analysis, [*inputs, *stacked])
+        self.layouts: dict[ir.Value, Layout] = {**inputs, **stacked}
         self.chosen: dict[ir.Node, Option] = {}
         self.wanted: dict[ir.Value, Layout] = {}  # by the outputs of the model
         self._rows: dict[ir.Value, Row] = {}
         self._evident = {value: layout.axis for value, layout in inputs.items()}
-        self._nodes = [
-            n
-            for n in analysis.nodes
-            if self.batched.intersection([*n.outputs, *data_inputs(n).values()])
-        ]
+        self._squeezed = {
+            axis for v, axis in self._evident.items() if _is_squeezed(v, analysis, axis)
+        }
+        self._nodes = [n for n in analysis.nodes if is_reached(n, self.batched) and n not in looped]
+        for node in self._nodes:
+            if why := obstacle(analysis, node, self.batched):
+                raise _refusal(node, why)
+        self._ragged = {value for value in stacked if why_ragged(analysis, value)}
 
     def row(self, value: ir.Value | None) -> Row:
         assert value is not None
         if value not in self._rows:
-            shape, node = self.analysis.sizes(value), value.producer()
-            node = node or next(iter(value.consumers()), None)
-            kind = "an input" if node is None else node.op_type
-            if shape is None:
-                message = f"the shape that {kind} gives for one row is unknown"
-                raise RefusalError([refused("no-batch-rule", node, message, "")])
-            if value in self.batched and any(size.has(Kind.DATA) for size in shape):
-                message = f"the size of what {kind} gives depends on each row's data"
-                raise RefusalError([refused("no-batch-rule", node, message, "")])
-            self._rows[value] = shape
+            shape, why = self.analysis.sizes(value), why_ragged(self.analysis, value)
+            if why and (shape is None or value in self.batched):
+                raise _refusal(value.producer() or next(iter(value.consumers()), None), why)
+            self._rows[value] = shape or ()
         return self._rows[value]
+
+    def restored_axis(self, value: ir.Value) -> int | None:
+        """Where an output gets back the axis that a Squeeze took from an input, as the batch."""
+        node = value.producer()
+        if node is None or node.op_type != "Unsqueeze":
+            return None
+        return min(self._squeezed & _axes_without_lane(self.analysis, node), default=None)
 
     def solve(self, outputs: Mapping[ir.Value, Layout]) -> None:
         for node in self._nodes:
@@ -82,7 +103,7 @@ class Placement:
                     reachable[node.outputs[index]][layout] = None
         regret: dict[tuple[ir.Value, Layout], float] = defaultdict(float)
         for value in self.analysis.model.graph.outputs:
-            if value in self.batched:
+            if value in self.batched and value not in self._ragged:
                 row = self.row(value)
                 self.wanted[value] = outputs.get(value) or self._for_output(value, reachable[value])
                 for layout in reachable[value]:
@@ -111,11 +132,7 @@ class Placement:
             self.layouts.update({node.outputs[i]: x for i, x in option.outputs.items()})
 
     def _batched_inputs(self, node: ir.Node) -> dict[int, ir.Value]:
-        return {i: value for i, value in data_inputs(node).items() if value in self.batched}
-
-    def _batched_outputs(self, node: ir.Node) -> list[int]:
-        used = (i for i, v in enumerate(node.outputs) if i == 0 or v.uses() or v.is_graph_output())
-        return [i for i in used if node.outputs[i] in self.batched and node.outputs[i].name]
+        return batched_inputs(node, self.batched)
 
     def _moves(self, node: ir.Node, option: Option) -> float:
         return sum(
@@ -124,10 +141,12 @@ class Placement:
         )
 
     def _for_output(self, value: ir.Value, arrives: Collection[Layout]) -> Layout:
-        row, axis = self.row(value), self._evident.get(value)
+        row, axis = self.row(value), self.restored_axis(value)
+        axis = self._evident.get(value) if axis is None else axis
         if axis is not None and row[axis] == 1:
             return Layout(axis)
-        siblings = (self.row(v) for v in self.analysis.model.graph.outputs if v in self.batched)
+        outputs = (v for v in self.analysis.model.graph.outputs if v not in self._ragged)
+        siblings = (self.row(v) for v in outputs if v in self.batched)
         flattened = Layout(len(row) - 1) not in arrives and self._takes_any_count(value)
         return layouts.for_output(row, siblings, flattened)
 
@@ -145,15 +164,10 @@ class Placement:
     ) -> list[Option]:
         if bodies(node):
             return [self._around_body(node)]
-        inputs, outputs = self._batched_inputs(node), self._batched_outputs(node)
-        rows = [self.row(node.outputs[index]) for index in outputs]
+        inputs, outputs = self._batched_inputs(node), batched_outputs(node, self.batched)
         if node.op_type in RANDOM and not node.inputs:
-            return [Option({}, {0: layouts.home(rows[0])})]
-        lanes = [
-            lane
-            for lane in self.analysis.lanes[node]
-            if inputs.keys() <= lane.inputs.keys() and lane.outputs.keys() >= set(outputs)
-        ]
+            return [Option({}, {0: layouts.home(self.row(node.outputs[0]))})]
+        lanes = usable_lanes(self.analysis, node, self.batched)
         self._follow_evident(node, lanes)
         arriving = [
             (index, blocks)
@@ -170,19 +184,16 @@ class Placement:
             if lane.inputs[index] == layout.axis
         }
         options = list(found.values())
-        if node.op_type in VIEWS and list(inputs) == [0]:
+        if is_view(node, self.batched):
             options += self._views(node, list(reachable[inputs[0]]))
         elif not options or len(inputs) > 1:
             options += [self._along(node, x, ONE) for x in lanes if (id(x), ONE) not in found]
         options = sorted(options, key=lambda option: option.cost)[:MAX_OPTIONS]
-        if max(inputs, default=0) < operator_of(node).lifted_inputs and not any(
-            o.cost < REPEAT_COST for o in found.values()
-        ):
+        is_cheap = any(option.cost < REPEAT_COST for option in found.values())
+        needs_lift = not (is_cheap if operator_of(node).lifts_beside_lanes else lanes)
+        if needs_lift and can_lift(self.analysis, node, self.batched):
             lifted = dict.fromkeys(inputs, LIFTED), dict.fromkeys(outputs, LIFTED)
             options.append(Option(*lifted, LIFT_COST, lifted=True))
-        if not options:
-            message = f"{node.op_type} has no axis on which it keeps the rows apart"
-            raise RefusalError([refused("no-batch-rule", node, message, "")])
         return options
 
     def _follow_evident(self, node: ir.Node, lanes: list[Lane]) -> None:
@@ -208,7 +219,7 @@ class Placement:
                     continue
                 price += REPEAT_COST + product(self.row(value)).traced / 4096
             inputs[index] = Layout(axis, outer)
-        outputs = {i: Layout(lane.outputs[i], outer) for i in self._batched_outputs(node)}
+        outputs = {i: Layout(lane.outputs[i], outer) for i in batched_outputs(node, self.batched)}
         return Option(inputs, outputs, price, lane)
 
     def _views(self, node: ir.Node, sources: list[Layout]) -> Iterator[Option]:
@@ -230,10 +241,6 @@ class Placement:
     def _around_body(self, node: ir.Node) -> Option:
         """Values cross the border of a body in their home layout."""
         body = next(iter(bodies(node).values()))
-        tests = {"If": node.inputs[:1], "Loop": [*node.inputs[:2], *body.outputs[:1]], "Scan": []}
-        if node.op_type not in tests or self.batched.intersection(tests[node.op_type]):
-            message = f"each row may take its own path through {node.op_type}"
-            raise RefusalError([refused("no-batch-rule", node, message, "")])
         inputs, outputs = {}, {}
         for group in (group for group in carried(node) if self.batched.intersection(group)):
             inner = group[-1] if node.op_type == "If" else group[group[0] in node.inputs]
@@ -252,10 +259,27 @@ class Placement:
         layout = layouts.home(self.row(inner))
         if len(self.row(inner)) == len(self.row(outer)):
             return layout
-        if layout == LIFTED:
-            message = f"{node.op_type} passes a single number for each step"
-            raise RefusalError([refused("no-batch-rule", node, message, "")])
         listed = node.attributes.get_ints(axes)
         count = len(node.inputs) if axes == "scan_input_axes" else len(node.outputs)
         steps = listed[index - count] % len(self.row(outer)) if listed else 0
         return Layout(layout.axis + (steps <= layout.axis))
+
+
+def _refusal(node: ir.Node | None, why: str) -> RefusalError:
+    return RefusalError([refused("no-batch-rule", node, why, "")])
+
+
+def _is_squeezed(value: ir.Value, analysis: ShapeAnalysis, axis: int) -> bool:
+    """Whether an input is read only by Squeezes that drop this axis."""
+    users = [node for node in value.consumers() if node in analysis.lanes]
+    return bool(users) and all(
+        node.op_type == "Squeeze" and axis in _axes_without_lane(analysis, node) for node in users
+    )
+
+
+def _axes_without_lane(analysis: ShapeAnalysis, node: ir.Node) -> set[int]:
+    """The axes that a Squeeze drops, or that an Unsqueeze adds."""
+    drops = node.op_type == "Squeeze"
+    kept = {(lane.inputs if drops else lane.outputs).get(0) for lane in analysis.lanes[node]}
+    shape = analysis.sizes(node.inputs[0] if drops else node.outputs[0]) or ()
+    return {axis for axis in range(len(shape)) if axis not in kept}

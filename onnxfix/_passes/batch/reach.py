@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from onnxfix._graphs import bodies
+from onnxfix._graphs import bodies, with_bodies
 from onnxfix._shapes.analysis import ShapeAnalysis
+from onnxfix._shapes.facts import Unruled
 
 RANDOM = ("RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "Bernoulli")
 
@@ -42,20 +43,22 @@ def reach(analysis: ShapeAnalysis, inputs: Iterable[ir.Value]) -> set[ir.Value]:
     while len(batched) != before:
         before = len(batched) if loops else -1
         for node in analysis.nodes:
-            _spread(node, batched)
+            _spread(analysis, node, batched)
         before = before if loops else len(batched)
     return batched
 
 
-def _spread(node: ir.Node, batched: set[ir.Value]) -> None:
+def _spread(analysis: ShapeAnalysis, node: ir.Node, batched: set[ir.Value]) -> None:
     kind = node.op_type
-    if kind in ("If", "Loop", "Scan"):
+    if kind in ("If", "Loop", "Scan") and node not in analysis.facts(Unruled):
         for group in carried(node):
-            if batched.intersection(group):
+            if batched.intersection([*group, *node.inputs[: kind != "Scan"]]):
                 # A value that starts a loop, or ends a body, is repeated where it is used.
                 inner = {v for g in bodies(node).values() for v in g.inputs}
                 batched.update(v for v in group if v and (v in inner or v.producer() is node))
-    elif kind in RANDOM or batched.intersection(data_inputs(node).values()):
+    elif kind in RANDOM or any(
+        batched.intersection(data_inputs(reader).values()) for reader in with_bodies(node)
+    ):
         batched.update(node.outputs[:1] if kind == "DynamicQuantizeLinear" else node.outputs)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -43,32 +43,36 @@ def plan(context: Context) -> Rewrite:
     batch = request.bind().batch
     assert batch is not None
     outputs = context.goal.batch_outputs
-    rewrite = _Batcher(context.analysis, Size.of(batch), request.batch_axes, outputs).run()
+    rewrite = Batcher(context.analysis, Size.of(batch), request.batch_axes, outputs).run()
     if batch.traced > 1:
         message = f"rows are worked in groups of {batch.traced}, the last one filled with repeats"
         rewrite.findings.append(Finding("grouped-rows", None, "note", message))
     return rewrite
 
 
-class _Batcher:
+class Batcher:
+    """Edits every node that the rows reach, but for those that are to run in a Loop."""
+
     def __init__(
         self,
         analysis: ShapeAnalysis,
         batch: Size,
         inputs: Mapping[str, int],
         outputs: Mapping[str, int],
+        looped: Collection[ir.Node] = (),
     ) -> None:
         graph = analysis.model.graph
         self.analysis, self.rows, self.rewrite = analysis, batch, Rewrite()
         self.batch = ceil_div(batch, batch.traced)
         self.inputs = {v: inputs[v.name or ""] for v in graph.inputs if v.name in inputs}
         self.outputs = {v: outputs[v.name or ""] for v in graph.outputs if v.name in outputs}
-        self.placement = Placement(analysis, {v: Layout(a) for v, a in self.inputs.items()})
+        self.placement = Placement(analysis, {v: Layout(a) for v, a in self.inputs.items()}, looped)
+        self.looped = looped
         self.placement.solve({value: Layout(axis) for value, axis in self.outputs.items()})
         self.grouped = batch.traced > 1
 
     def run(self) -> Rewrite:
-        for node in self.analysis.nodes:
+        for node in (node for node in self.analysis.nodes if node not in self.looped):
             if node in self.placement.chosen:
                 self._node(node, self.placement.chosen[node])
             elif node.op_type in ("Shape", "Size") and node.inputs[0] in self.placement.batched:
@@ -85,7 +89,7 @@ class _Batcher:
     def _shown(self, value: ir.Value | None, layout: Layout) -> Row:
         return layouts.batched_shape(self.placement.row(value), layout, self.batch)
 
-    def _in_layout(self, value: ir.Value | None, layout: Layout) -> Expr:
+    def in_layout(self, value: ir.Value | None, layout: Layout) -> Expr:
         assert value is not None
         expr: Expr = ref(value)
         if self.grouped and value in self.inputs:
@@ -96,14 +100,18 @@ class _Batcher:
 
     def _output(self, value: ir.Value) -> Expr:
         if value not in self.placement.wanted:
+            if value in self.placement.batched:  # a Loop has joined its rows
+                return ref(value)
+            if (axis := self.placement.restored_axis(value)) is not None and not self.grouped:
+                return self.in_layout(value, Layout(axis))
             row, is_input = self.analysis.sizes(value), value.is_graph_input()
             shared = self.grouped or is_input or self.analysis.tensors[value].origin is Origin.DATA
             if shared or not row or len(row) < 2 or row[0] != 1:
                 return ref(value)
-            return self._in_layout(value, Layout(0))
+            return self.in_layout(value, Layout(0))
         if value in self.inputs:
             return ref(value)
-        expr = self._in_layout(value, self.placement.wanted[value])
+        expr = self.in_layout(value, self.placement.wanted[value])
         return (
             call("Gather", expr, arange(self.rows), axis=self.outputs[value])
             if self.grouped
@@ -132,7 +140,7 @@ class _Batcher:
         return all(at is not None and (at % rank != self.inputs[value]).all() for at in picks)
 
     def _node(self, node: ir.Node, option: Option) -> None:
-        operands = {i: self._in_layout(node.inputs[i], x) for i, x in option.inputs.items()}
+        operands = {i: self.in_layout(node.inputs[i], x) for i, x in option.inputs.items()}
         for index, expr in operands.items():
             value = node.inputs[index]
             if expr == ref(value):
@@ -195,7 +203,7 @@ class _Batcher:
         for name, body in bodies(node).items():
             for position, value in enumerate(body.outputs):
                 if value in batched and (node.op_type != "Loop" or position > 0):
-                    expr = self._in_layout(value, layouts.home(self.placement.row(value)))
+                    expr = self.in_layout(value, layouts.home(self.placement.row(value)))
                     if expr != ref(value):
                         self.rewrite.outputs[key(node), name, position] = expr
 

@@ -29,6 +29,8 @@ def rows(
     if axis == table.ndim - 1 or not positions[-1] or not np.isfinite(table).all():
         return None
     for partner, is_cosine in _partners(flat, twins):
+        if not np.isfinite(partner).all():
+            continue
         cosines, sines = np.where(is_cosine, flat, partner), np.where(is_cosine, partner, flat)
         turned = cosines + 1j * sines.astype(np.float64)
         amplitude = float(np.abs(turned).mean())

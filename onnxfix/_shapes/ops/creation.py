@@ -7,6 +7,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from onnxfix._rewrite.expr import Result, call, scalar, sizes
 from onnxfix._shapes import values
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._shapes.lift import Lift
@@ -77,13 +78,13 @@ def shape_of(op: Site) -> None:
     if shape is None:
         op.output([op.unknown()] if op.node.op_type == "Shape" else [])
         return
-    sizes = [op.solver.size(dim.size) for dim in shape][op.attr("start", 0) : op.attr("end")]
-    array = np.array(sizes if op.node.op_type == "Shape" else product(sizes), object)
+    read = [op.solver.size(dim.size) for dim in shape][op.attr("start", 0) : op.attr("end")]
+    array = np.array(read if op.node.op_type == "Shape" else product(read), object)
     result = op.output(array.shape)
     values.set_sizes(result, array)
-    varies = any(size.has(Kind.FREE, Kind.OPAQUE) for size in sizes)
+    varies = any(size.has(Kind.FREE, Kind.OPAQUE) for size in read)
     result.origin = Origin.SHAPES if varies else Origin.CONSTANT
-    if any(size.has(Kind.DATA) for size in sizes):
+    if any(size.has(Kind.DATA) for size in read):
         result.origin = Origin.DATA
 
 
@@ -137,6 +138,12 @@ def random(op: Site) -> None:
 @rule("EyeLike")
 def eye_like(op: Site) -> None:
     op.output(op.shape(0))
+
+
+@lifts("EyeLike")
+def lift_eye_like(lift: Lift) -> None:
+    lift.edit.operands[0] = call("Gather", lift.batched[0], scalar(0))
+    lift.edit.results[0] = call("Expand", Result(), sizes([lift.batch, *lift.result]))
 
 
 @rule("HannWindow HammingWindow BlackmanWindow")

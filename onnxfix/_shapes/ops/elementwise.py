@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from onnxfix._families import BROADCASTING, UNARY
-from onnxfix._rewrite.expr import (
-    call,
-)
+from onnxfix._rewrite.expr import Result, call, reshape
 from onnxfix._shapes.analysis import Lane, Origin
 from onnxfix._shapes.lift import Lift
 from onnxfix._shapes.registry import ALL, lifts, rule
 from onnxfix._shapes.site import Site
+from onnxfix._sizes.algebra import ceil_div, product
 
 
-@rule(*UNARY)
+@rule(*UNARY, "BitCast")
 @rule("Gelu QuickGelu FastGelu BiasGelu QLinearSigmoid QLinearLeakyRelu", domain="com.microsoft")
 @rule("Binarizer LabelEncoder CategoryMapper", domain="ai.onnx.ml")
 def unary(op: Site) -> None:
@@ -32,7 +33,7 @@ def unary(op: Site) -> None:
             result.origin = op.tensor(0).origin
 
 
-@lifts(*UNARY, "DynamicQuantizeLinear")
+@lifts(*UNARY, "BitCast DynamicQuantizeLinear")
 def lift_unary(lift: Lift) -> None:
     lift.edit.operands[0] = lift.full(0)
 
@@ -53,17 +54,38 @@ def quantize(op: Site) -> None:
     shape, scales = op.shape(0), op.weights(1)
     if all(dim.size == 1 for dim in scales):
         op.output(op.along(0))
-    elif op.attr("block_size", 0):
-        op.output(op.weights(0))
+    elif block := op.attr("block_size", 0):
+        axis, others = op.axis(op.attr("axis", 1), len(shape)), op.present()[1:]
+        op.equal(scales[axis], ceil_div(shape[axis].size, block))
+        op.output(
+            dim if a == axis else op.lane((0, a), *((index, a) for index in others))
+            for a, dim in enumerate(op.weights(0))
+        )
     else:
         axis = op.axis(op.attr("axis", 1), len(shape))
         op.equal(shape[axis], scales[0])
         op.output(op.along(0, skip=[axis]))
 
 
-@lifts("QuantizeLinear DequantizeLinear")
+@lifts("QuantizeLinear DequantizeLinear", inputs=3)
 def lift_quantize(lift: Lift) -> None:
-    if any(size != 1 for size in lift.row(1)):
+    row, scales = lift.row(0), lift.row(1)
+    is_single = all(size == 1 for size in scales)
+    if lift.attr("block_size") and not is_single:
+        lift.shift_axis(1)
+        lift.repeat_inputs()
+    elif list(lift.batched) != [0]:  # each row has its own scales, which become one long axis
+        axis = 0 if is_single else lift.attr("axis", 1) % len(row)
+        order = [*range(1, axis + 1), 0, *range(axis + 1, len(row) + 1)]
+        count, moved = lift.batch * product(scales), call("Transpose", lift.full(0), perm=order)
+        after = row[axis + (not is_single) :]
+        lift.edit.operands = {i: reshape(lift.full(i), [count]) for i in (1, 2) if lift.has(i)}
+        lift.edit.operands[0] = reshape(moved, [*row[:axis], count, *after, 1])
+        lift.edit.attributes |= {"axis": axis, "block_size": None}
+        lift.edit.opset = 13
+        result = reshape(Result(), [*row[:axis], lift.batch, *row[axis:]])
+        lift.edit.results[0] = call("Transpose", result, perm=np.argsort(order).tolist())
+    elif not is_single:
         lift.shift_axis(1)
 
 

@@ -9,16 +9,17 @@ from onnxfix._rewrite.expr import (
     Result,
     arange,
     call,
+    reshape,
     sizes,
 )
 from onnxfix._shapes.analysis import How, Lane, Origin
 from onnxfix._shapes.facts import Unenforced
-from onnxfix._shapes.lift import Lift, Row
+from onnxfix._shapes.lift import Lift, Row, shifted
 from onnxfix._shapes.ops.slicing import NEAR
 from onnxfix._shapes.registry import lifts, rule
 from onnxfix._shapes.roles import listed_axes
 from onnxfix._shapes.site import Site, Turn, UnderivableError
-from onnxfix._sizes.algebra import Kind, Size
+from onnxfix._sizes.algebra import Kind, Size, product
 from onnxfix._sizes.dims import Dim
 
 
@@ -246,13 +247,27 @@ def non_max_suppression(op: Site) -> None:
 
 @rule("Compress")
 def compress(op: Site) -> None:
-    shape = list(op.shape(0))
+    shape, axis, kept = op.shape(0), op.attr("axis"), op.tensor(1)
     op.across(op.shape(1))
-    if op.attr("axis") is None:
-        op.output([op.unknown()])
+    count = op.unknown()
+    if kept.origin is Origin.CONSTANT and kept.value is not None:
+        count = Dim.of(int(kept.value.sum()))
+        op.weights(1)
+        for dim in shape if axis is None else [shape[axis]]:
+            op.across([dim], How.POSITION)
+            op.fix(dim)  # the condition has an entry for each position of the example
+    if axis is None:
+        op.output([count])
     else:
-        shape[op.attr("axis")] = op.unknown()
-        op.output(shape)
+        axis = op.axis(axis, len(shape))
+        op.output(count if a == axis else x for a, x in enumerate(op.along(0, skip=[axis])))
+
+
+@lifts("Compress")
+def lift_compress(lift: Lift) -> None:
+    if lift.attr("axis") is None:
+        lift.edit.operands[0] = reshape(lift.batched[0], [lift.batch, product(lift.row(0))])
+    lift.edit.attributes["axis"] = shifted([lift.attr("axis", 0)])[0]
 
 
 @rule("RoiAlign")

@@ -132,9 +132,9 @@ def lift_gemm(lift: Lift) -> None:
 
 @rule("MatMulNBits MatMulBnb4", domain="com.microsoft")
 def matmul_packed(op: Site) -> None:
-    shape = op.shape(0)
-    op.equal(shape[-1], op.attr("K"))
-    op.output([*op.along(0, skip=[len(shape) - 1])[:-1], op.attr("N")])
+    shape, (inner, width) = op.shape(0), ("K", "N") if op.attr("transB", 1) else ("N", "K")
+    op.across([op.equal(shape[-1], op.attr(inner))], How.DOT)
+    op.output([*op.along(0, skip=[len(shape) - 1])[:-1], op.attr(width)])
 
 
 def einsum_terms(equation: str, ranks: list[int]) -> tuple[list[list[str]], list[str]]:
@@ -192,6 +192,11 @@ def determinant(op: Site) -> None:
     *_, rows, columns = shape = op.shape(0)
     op.across([op.equal(rows, columns)])
     op.output(op.along(0, skip=[len(shape) - 2, len(shape) - 1])[:-2])
+
+
+@lifts("Det")
+def lift_determinant(lift: Lift) -> None:
+    """It takes any leading axes."""
 
 
 @rule("LSTM GRU RNN")

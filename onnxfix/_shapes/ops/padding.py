@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from onnxfix._shapes import readings
-from onnxfix._shapes.analysis import Lane
+from onnxfix._shapes.analysis import How, Lane
+from onnxfix._shapes.facts import Unenforced
 from onnxfix._shapes.lift import Lift, shifted
 from onnxfix._shapes.registry import lifts, rule
 from onnxfix._shapes.roles import overlap_add_behind
@@ -60,6 +61,34 @@ def lift_pad(lift: Lift) -> None:
     else:
         pads, rank = lift.entries(1), len(lift.row(0))
         lift.set_list(1, "pads", [0, *pads[:rank], 0, *pads[rank:]])
+
+
+@rule("CenterCropPad")
+def center_crop_pad(op: Site) -> None:
+    shape, stored = op.shape(0), op.entries(1)
+    chosen = [op.axis(axis, len(shape)) for axis in op.attr("axes") or range(len(shape))]
+    axes, required = op.along(0, skip=chosen), list(stored)
+    batch = op.analysis.reading.batch
+    for k, (axis, size) in enumerate(zip(chosen, stored, strict=True)):
+        dim = shape[axis]
+        has_rows = batch is not None and dim.size.divide(batch) is not None
+        if size == dim.size or (has_rows and size.number == dim.traced):
+            axes[axis] = lane = op.lane((0, axis))
+            lane.entry, required[k] = (1, k), dim.size
+            if not op.repairing:
+                op.note(Unenforced())
+                op.equal(dim, size)
+        else:
+            op.across([dim], How.POSITION)
+            axes[axis] = length = Dim(size) if size.number is None else op.maybe_baked(size.number)
+            required[k] = length.size
+    op.operand(1, stored, required)
+    op.output(axes)
+
+
+@lifts("CenterCropPad")
+def lift_center_crop_pad(lift: Lift) -> None:
+    lift.edit.attributes["axes"] = shifted(list(lift.attr("axes") or range(len(lift.row(0)))))
 
 
 def _read_padding(op: Site, dim: Dim, lengths: Series, pads: list[Series]) -> tuple[Dim, Size]:

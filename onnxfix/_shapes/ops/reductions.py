@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from onnxfix._families import REDUCTIONS, SUMS
-from onnxfix._rewrite.expr import (
-    scalar,
-)
+from onnxfix._rewrite.expr import call, scalar
 from onnxfix._shapes.analysis import How, Lane
 from onnxfix._shapes.lift import Lift, shifted
 from onnxfix._shapes.ops.elementwise import broadcast
@@ -42,8 +40,9 @@ def lift_reduce(lift: Lift) -> None:
     axes = lift.ints(1, "axes") or everything
     lift.edit.operands[1] = None
     lift.edit.attributes["axes"] = shifted(axes)
-    if not axes:
-        lift.edit.results[0] = lift.batched[0]
+    if not axes:  # nothing is added up, but a ReduceSumSquare still squares
+        lift.edit.operands[0] = call("Unsqueeze", lift.batched[0], axes=[1])
+        lift.edit.attributes |= {"axes": [1], "keepdims": 0}
 
 
 @rule("ArgMax ArgMin")
@@ -63,6 +62,17 @@ def global_pool(op: Site) -> None:
     rank = len(op.shape(0))
     spatial = range(1, rank - 1) if op.attr("channels_last", 0) else range(2, rank)
     _reduce(op, list(spatial), How.MEAN if "Average" in op.node.op_type else How.OTHER)
+
+
+@rule("TfIdfVectorizer")
+def count_ngrams(op: Site) -> None:
+    rank = len(op.shape(0))
+    op.output([*_within(op, [rank - 1])[:-1], max(op.attr("ngram_indexes")) + 1])
+
+
+@lifts("TfIdfVectorizer", beside_lanes=False)
+def lift_ngrams(lift: Lift) -> None:
+    """Only a single sequence has no lane, and the operator takes several."""
 
 
 def _within(op: Site, axes: range | list[int], how: How = How.OTHER) -> list[Lane | Dim]:
@@ -98,7 +108,7 @@ def cumulative(op: Site) -> None:
     op.output(_within(op, [op.axis(a, len(op.shape(0))) for a in op.ints(1) or ()], How.POSITION))
 
 
-@lifts("CumSum")
+@lifts("CumSum CumProd")
 def lift_cumulative(lift: Lift) -> None:
     lift.edit.operands[1] = scalar(shifted(lift.ints(1, ""))[0])
 

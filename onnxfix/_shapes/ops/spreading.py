@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnxfix._rewrite.expr import Result, arange, call, reshape, scalar, sizes
 from onnxfix._shapes.analysis import How, Origin
 from onnxfix._shapes.facts import Unenforced
+from onnxfix._shapes.lift import Lift
 from onnxfix._shapes.ops.windows import Window, is_same, kernel_of, slide, windows_along, windows_of
-from onnxfix._shapes.registry import rule
+from onnxfix._shapes.registry import lifts, rule
 from onnxfix._shapes.site import Site, Turn, UnderivableError
 from onnxfix._sizes.algebra import Kind, Size, product
 from onnxfix._sizes.dims import Dim, merged
@@ -84,7 +86,8 @@ def unpool(op: Site) -> None:
     source = op.node.inputs[1].producer() if op.node.inputs[1] is not None else None
     before = op.analysis.shape(source.inputs[0]) if source and source.op_type == "MaxPool" else None
     if before is None:
-        raise UnderivableError
+        _unpool_by_given_indices(op)
+        return
     rows, channels = (op.lane((0, axis), (1, axis)) for axis in (0, 1))
     pairs = zip(op.shape(0)[2:], op.shape(1)[2:], strict=True)
     windows = windows_along(op, [op.equal(a, b) for a, b in pairs], op.attr("kernel_shape"))
@@ -102,6 +105,29 @@ def unpool(op: Site) -> None:
         for size, wanted in zip(stored, required, strict=True):
             op.equal(Dim(size), wanted)
     op.output([rows, channels, *(required[2:] if op.repairing and op.has(2) else stored[2:])])
+
+
+def _unpool_by_given_indices(op: Site) -> None:
+    """They count through all rows and all of the map, so no axis is a lane and none may change."""
+    shape = [op.fix(op.equal(a, b)) for a, b in zip(op.shape(0), op.weights(1), strict=True)]
+    windows = windows_along(op, shape[2:], op.attr("kernel_shape"))
+    lengths = [(w.dim.size - 1) * w.stride + w.span - w.before - w.after for w in windows]
+    result = op.output(op.entries(2) if op.has(2) else [*shape[:2], *lengths])
+    op.across(shape, How.POSITION)
+    op.indexes(1, merged(result.shape or ()))
+
+
+@lifts("MaxUnpool", inputs=2, beside_lanes=False)
+def lift_unpool(lift: Lift) -> None:
+    first, *rest = lift.row(1)
+    offsets = call("Mul", arange(lift.batch, 0, len(rest) + 2), scalar(product(lift.result)))
+    indices = reshape(
+        call("Add", lift.widened(1, len(rest) + 1), offsets), [lift.batch * first, *rest]
+    )
+    lift.edit.operands = {0: lift.merged(0), 1: indices}
+    if lift.has(2):
+        lift.edit.operands[2] = sizes([lift.batch * first, *lift.result[1:]])
+    lift.edit.results[0] = reshape(Result(), [lift.batch, *lift.result])
 
 
 @rule("Col2Im")

@@ -22,6 +22,10 @@ def observed(op: Site) -> None:
         if op.tensor(index).shape and op.tensor(index).origin is not Origin.CONSTANT
     }
     seen = [op.analysis.reading.observed.get(value.name or "") for value in op.node.outputs]
+    if not shapes:
+        for index, numbers in enumerate(seen):
+            if numbers is not None and all(op.tensor(i).shape is not None for i in op.present()):
+                op.output(numbers, index)
     if not shapes or all(shape is None for shape in seen):
         return
     first = next(iter(shapes.values()))

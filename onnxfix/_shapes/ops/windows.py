@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import onnx_ir as ir
+
+from onnxfix._rewrite.expr import Result, call, reshape, scalar
 from onnxfix._shapes.analysis import How, Lane
-from onnxfix._shapes.registry import rule
+from onnxfix._shapes.lift import Lift
+from onnxfix._shapes.registry import lifts, rule
 from onnxfix._shapes.site import Site, UnderivableError
-from onnxfix._sizes.algebra import Size, ceil_div
+from onnxfix._sizes.algebra import Size, ceil_div, product
 from onnxfix._sizes.dims import Dim
 
 POOLS = ("MaxPool", "AveragePool", "LpPool", "QLinearAveragePool")
@@ -53,6 +57,10 @@ def is_same(op: Site) -> bool:
     return op.attr("auto_pad") in ("SAME_UPPER", "SAME_LOWER")
 
 
+def is_dilated(node: ir.Node) -> bool:
+    return any(step > 1 for step in node.attributes.get_ints("dilations", ()))
+
+
 def slide(op: Site, window: Window) -> Dim:
     size, stride = window.dim.size, window.stride
     if window.span != 1:
@@ -78,6 +86,8 @@ def windows_of(op: Site) -> list[Window]:
     if op.attr("channels_last", 0):
         raise UnderivableError
     if op.node.op_type in POOLS:
+        if is_same(op) and is_dilated(op.node):  # the runtime pads as if there were no dilation
+            raise UnderivableError
         return windows_along(op, op.shape(0)[2:], op.attr("kernel_shape"))
     kernel = [dim.size for dim in kernel_of(op)[2:]]
     return windows_along(op, op.shape(0)[2:], kernel)
@@ -127,6 +137,14 @@ def pooled(op: Site, lengths: Sequence[Dim]) -> None:
         leading = [op.lane((0, 0)), op.lane((0, 1))]
     for index in range(len(op.results)):
         op.output([*leading, *lengths], index)
+
+
+@lifts("MaxPool", beside_lanes=False)
+def lift_pool_with_indices(lift: Lift) -> None:
+    shape = [lift.batch, *lift.result]
+    lift.edit.operands[0] = lift.merged(0)
+    within_row = call("Mod", Result(1), scalar(product(lift.row(0))))
+    lift.edit.results = {0: reshape(Result(), shape), 1: reshape(within_row, shape)}
 
 
 @rule("STFT")

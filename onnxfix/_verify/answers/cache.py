@@ -31,12 +31,20 @@ def compare(exam: Exam) -> list[Comparison]:
     if unsteady or exam.job.has_truth or not exam.candidate.trusted or exam.candidate.as_it_came:
         return []
     found = []
-    lengths = (Size.of(exam.binding.symbols[name]) for name in exam.prober.lengths)
-    for decoder in (_Decoder(exam, *pair) for pair in itertools.permutations(lengths, 2)):
+    for decoder in (_Decoder(exam, *pair) for pair in _summed_lengths(exam)):
         for sizes, first in decoder.trials() if decoder.extended and decoder.is_causal() else ():
             with contextlib.suppress(RunError):
                 found += decoder.compare(sizes, first)
     return found
+
+
+def _summed_lengths(exam: Exam) -> Iterator[tuple[Size, ...]]:
+    """The pairs of lengths that an output is as long as together, in both orders."""
+    shapes = (exam.analysis.sizes(value) or () for value in exam.analysis.model.graph.outputs)
+    for size in dict.fromkeys(size for shape in shapes for size in shape):
+        pair = [Size.of(s) for s in size.symbols if s.name in exam.prober.lengths]
+        if len(pair) == 2 and size == pair[0] + pair[1]:
+            yield from itertools.permutations(pair)
 
 
 def _cut(array: np.ndarray, axis: int, start: int, stop: int | None) -> np.ndarray:

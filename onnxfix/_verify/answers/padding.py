@@ -7,6 +7,7 @@ no value of the source depends on the length.
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -25,23 +26,29 @@ from onnxfix._verify.runner import Feed
 from onnxfix._verify.runtime import RunError
 
 SOURCE = "the original on a padded input"
+MOST_GROUPS = 8
 # The readings under which a shorter input is treated as the start of a longer one.
 PREFIX_READINGS = {(position_table.CODE, "first"), ("whole-slice", "whole")}
 
 
-def compare(exam: Exam, name: str) -> list[Comparison]:
-    axis, traced, prober = exam.request.axes[name], exam.request.sizes, exam.prober
-    if not (axis.needs_work and exam.candidate.trusted and _values_ignore_length(exam, name)):
-        return []
-    if traced[name] <= NEAR:  # it may have been a single block, and then no block shows
-        return []
-    probes = [prober.near(traced, name, max(traced[name] * 2 // 3, 2))]
-    ends = (axis.pin, *exam.job.options.ranges.get(name, ()))
-    probes += [prober.at(traced, name, end) for end in ends if end]
+def compare(exam: Exam, names: Sequence[str]) -> list[Comparison]:
+    """Each length is shortened alone. Of very many, several go together, for each run has all."""
+    traced, prober = exam.request.sizes, exam.prober
+    # A length that was this short may have been a single block, and then no block shows.
+    names = [n for n in names if exam.request.axes[n].needs_work and traced[n] > NEAR]
+    names = [name for name in names if exam.candidate.trusted and _values_ignore_length(exam, name)]
     found = []
-    for sizes in (sizes for sizes in unique(probes) if sizes[name] < traced[name]):
-        with contextlib.suppress(RunError):
-            found += _compare_at(exam, name, sizes)
+    for group in (names[first::MOST_GROUPS] for first in range(MOST_GROUPS)):
+        probes = [traced] * 4
+        for name in group:
+            probes[0] = prober.near(probes[0], name, max(traced[name] * 2 // 3, 2))
+            ends = (exam.request.axes[name].pin, *exam.job.options.ranges.get(name, ()))
+            for k, end in enumerate(ends, 1):
+                probes[k] = prober.at(probes[k], name, min(end or traced[name], traced[name]))
+        for sizes in unique(probes):
+            shorter = {name: sizes[name] for name in group if sizes[name] < traced[name]}
+            with contextlib.suppress(RunError):
+                found += _compare_at(exam, shorter) if shorter else []
     return found
 
 
@@ -71,7 +78,7 @@ def _values_ignore_length(exam: Exam, name: str) -> bool:
     return node is None
 
 
-def _compare_at(exam: Exam, name: str, sizes: Sizes) -> list[Comparison]:
+def _compare_at(exam: Exam, sizes: Sizes) -> list[Comparison]:
     runner, tolerance, baseline = exam.runner, exam.runner.tolerance, exam.baseline
     masks = {value.name for value in exam.sampler.inputs if exam.sampler.is_mask(value)}
     feed = exam.unmasked_feed(sizes, seed=1)
@@ -94,19 +101,18 @@ def _compare_at(exam: Exam, name: str, sizes: Sizes) -> list[Comparison]:
         if not usable[-1]:
             continue
         if (found := tolerance.compare(result, first)) and found.certain:
-            if _counts_from_the_end(exam, name, feed):
+            if any(_counts_from_the_end(exam, name, feed) for name in sizes):
                 return []
             message = (
                 f"{value.name!r} differs from the original's on the same input, padded: {found.why}"
             )
-            raise exam.refusal(None, {name: sizes[name]}, message)
+            raise exam.refusal(None, sizes, message)
         doubt = f"it is close to {SOURCE}, but {found.why}" if found else doubt
     if not usable or not all(usable):
         return []
-    exam.tried[name].add(sizes[name])
-    return [
-        Comparison(Answer.PADDED, SOURCE, {name: sizes[name]}, frozenset(exam.staged.names), doubt)
-    ]
+    for name, size in sizes.items():
+        exam.tried[name].add(size)
+    return [Comparison(Answer.PADDED, SOURCE, sizes, frozenset(exam.staged.names), doubt)]
 
 
 def _counts_from_the_end(exam: Exam, name: str, feed: Feed) -> bool:

@@ -1,0 +1,1 @@
+"""ONNX's own operator tests, each given a batch."""
