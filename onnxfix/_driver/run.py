@@ -88,8 +88,12 @@ def _with_other_layout(original: ir.Model, loop: PassLoop, report: Report) -> Re
         return report
     name, options = next(iter(shapes)), replace(options, shapes={**options.shapes, **shapes})
     message = f"--shape has the channels of {name!r} at the other end than the model has them"
-    request, advice = read_request(original, options), shell_words(spell({"shapes": shapes}))
-    model, again = _repair(original, loop.fork(request=request, options=options), False)
+    try:
+        request = read_request(original, options)
+        model, again = _repair(original, loop.fork(request=request, options=options), False)
+    except InputError:  # the other order is no valid request, so it was not what was meant
+        return report
+    advice = shell_words(spell({"shapes": shapes}))
     note = Finding("other-layout", None, "note", message, advice=f"write {advice}")
     keywords = again.keywords if model is None else keywords_for(request, options, again.findings)
     findings = (*report.findings, note)

@@ -223,14 +223,18 @@ def _spreads(want: np.ndarray) -> list[Any]:
             for others, total in zip(columns, sums, strict=True):
                 into = total[power] if len(slab) - 1 in others else total[power][slab]
                 into += values.sum(others, keepdims=True) * (total[0].size / want.size)
-    return [scale(want), *(np.sqrt(np.maximum(squares - mean**2, 0)) for mean, squares in sums)]
+    spreads = (np.sqrt(np.maximum(squares - mean**2, 0)) for mean, squares in sums)
+    return [scale(want), *(_with_floor(spread, want) for spread in spreads)]
 
 
 def _column_spread(want: np.ndarray, others: tuple[int, ...]) -> np.ndarray:
-    spread = want.std(others, np.float64, keepdims=True)
+    return _with_floor(want.std(others, np.float64, keepdims=True), want)
+
+
+def _with_floor(spread: np.ndarray, want: np.ndarray) -> np.ndarray:
     if want.size < FEW * spread.size and spread.size > NARROW:
         # One row of logits is no thousand columns, each with the scale of its only value.
-        return np.maximum(spread, np.median(np.abs(want)))
+        return np.maximum(spread, np.median(np.abs(_ordinary(want))))
     return spread
 
 

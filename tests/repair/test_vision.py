@@ -516,3 +516,15 @@ def test_channels_at_the_wrong_end_are_recognised():
     report = refusal(channels_last(lead=[1]), shapes={"x": ["batch", 3, "height", "width"]})[1]
     assert "other-layout" in codes(report, "note")
     assert report.suggestion == ("--shape", "x:batch,height,width,3")
+
+
+def test_another_layout_that_is_no_valid_request_leaves_the_refusal_as_it_is():
+    model = graph(
+        "float[3,2,1] x, float[1] z",
+        """flat = Flatten <axis = 0> (x)
+        dense = MatMul(flat, w)
+        y = Add(dense, z)""",
+        w=weights(6, 4),
+    )
+    report = refusal(model, shapes={"x": [1, 2, "n"], "z": ["n"]})[1]
+    assert "other-layout" not in codes(report, "note")
