@@ -74,8 +74,7 @@ def write_repair(
     if not isinstance(destination, str | os.PathLike):
         raise InputError(f"the destination must be a path, not {type(destination).__name__}")
     check_destination(destination)
-    destinations = [destination, *filter(None, [report_path])]
-    with _driver.attempted(source, options, False, progress, destinations) as result:
+    with _driver.attempted(source, options, False, progress, destination, report_path) as result:
         fixed = _driver.repaired(result)
         progress("saving")
         result.document.save(fixed, destination)
@@ -88,6 +87,5 @@ def check(
     progress: _driver.Progress = _driver.quiet,
     report_path: Path | None = None,
 ) -> Report:
-    destinations = [] if report_path is None else [report_path]
-    with _driver.attempted(model, options, True, progress, destinations) as result:
+    with _driver.attempted(model, options, True, progress, report=report_path) as result:
         return result.report

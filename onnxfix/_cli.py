@@ -208,19 +208,6 @@ def _read_options(arguments: argparse.Namespace) -> _options.Options:
     shapes = (pair for text in arguments.shapes or () for pair in _flags.parse_shapes(text))
     keywords["shapes"] = _flags.collect("--shape", shapes)
     keywords["axis"] = _flags.parse_axes(arguments.axis or ())
-    others: tuple[str | None, ...] = (
-        arguments.source,
-        arguments.destination,
-        *(arguments.inputs or ()),
-        *(arguments.expect or ()),
-        arguments.triton_config,
-        arguments.html,
-    )
-    others += (arguments.destination and f"{arguments.destination}.data",)
-    if arguments.report and os.path.realpath(arguments.report) in (
-        os.path.realpath(p) for p in others if p
-    ):
-        raise InputError(f"--report would overwrite {arguments.report}")
     return _options.Options.of(keywords)
 
 
@@ -254,8 +241,6 @@ def _run(arguments: argparse.Namespace, options: _options.Options) -> int:
     with spinner(not arguments.quiet) as progress:
         from onnxfix import _api, _files
 
-        if path is not None:
-            _files.check_destination(path)
         try:
             if arguments.check:
                 report = _api.check(arguments.source, options, progress, path)

@@ -8,6 +8,8 @@ import onnx_ir as ir
 
 from onnxfix._results import Dims
 
+IMAGE_CHANNELS = (1, 3, 4)
+
 
 def key(node: ir.Node) -> str:
     """The name of the node's first output, which identifies it in any copy of the model."""

@@ -61,11 +61,11 @@ class Pictures:
         *nodes, source = self._way_back(subject)
         path = [node for node in reversed(nodes) if isinstance(node, ir.Node)]
         stop = next((node for node in path if self._lost(node)), None)
-        steps, skipped = [], 0
+        steps, skipped, far = [], 0, set(path[: -NEAR - 1])
         if isinstance(source, ir.Value):
             steps.append(Step("input", source.name or "", *self._shapes(source)))
         for node in (*path, *subject.successors()[:1]):
-            if node in path[: -NEAR - 1] and node is not stop:
+            if node in far and node is not stop:
                 skipped += 1
                 continue
             step = Step(node.op_type, label(node), *self._shapes(node.outputs[0]), skipped=skipped)

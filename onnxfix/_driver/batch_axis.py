@@ -34,11 +34,7 @@ def add(model: ir.Model, options: Options) -> list[Finding]:
             emitter.take_over(value, new)
             set_dims(new, (1, *dims))
     for value in values:
-        uses, dims = list(value.uses()), dims_of(value) or ()
-        emitter.move_to(model.graph, next(iter(model.graph), None))
-        row = emitter.node("Squeeze", [value], {"axes": [0]})
-        for use in uses:
-            use.node.replace_input_with(use.idx, row.outputs[0])
+        dims, row = dims_of(value) or (), emitter.read_through(value, "Squeeze", {"axes": [0]})
         set_dims(value, (1, *dims))
         message, after = f"{value.name!r} had no batch axis", listed(("batch", *dims))
         findings.append(fixed("no-batch-axis", row, message, listed(dims), after))

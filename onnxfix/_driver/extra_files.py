@@ -1,10 +1,10 @@
-"""The files that a repair may write besides the model: the page, and Triton's configuration."""
+"""The files that a repair writes besides the model, such as the page and Triton's configuration."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from onnxfix._deploy import page, triton
 from onnxfix._deploy.picture import Pictures
 from onnxfix._driver.request import read_request
 from onnxfix._driver.several import Result
-from onnxfix._errors import OptionError
+from onnxfix._errors import InputError, OptionError
 from onnxfix._files import check_destination, write_text
 from onnxfix._options import Options
 
@@ -20,24 +20,28 @@ Path = str | os.PathLike[str]
 
 
 def paths(
-    source: Any, options: Options, destinations: Sequence[Path], check_only: bool
+    source: Any, options: Options, destination: Path | None, report: Path | None, check_only: bool
 ) -> list[Path]:
-    """Those that were asked for. None may take the place of another file of the call."""
-    if options.triton_config is None and options.html is None:
-        return []
+    """All that are to be written. Only the model may take the place of a file, its source."""
     if check_only and options.triton_config:
         raise OptionError("triton_config", "describes a repaired model, and a check writes none")
-    given = (options.inputs, options.expect, options.custom_ops, source, destinations)
-    listed = (item for one in given for item in (one if isinstance(one, list | tuple) else [one]))
-    taken = {os.path.realpath(item) for item in listed if isinstance(item, str | os.PathLike)}
-    taken |= {f"{os.path.realpath(path)}.data" for path in destinations}
-    extras = {name: getattr(options, name) for name in ("triton_config", "html")}
+    extras = {"triton_config": options.triton_config, "html": options.html, "report": report}
+    wanted = [path for path in (destination, *extras.values()) if path is not None]
+    for path in (path for path in wanted if os.path.realpath(path) in _files(options.also)):
+        raise InputError(f"{os.fspath(path)} is one of the exports, and would be overwritten")
+    taken = _files(options.inputs, options.expect, options.custom_ops, source, destination)
+    taken |= {f"{path}.data" for path in _files(destination)}
     for name, path in ((name, path) for name, path in extras.items() if path is not None):
         check_destination(path)
         if os.path.realpath(path) in taken:
             raise OptionError(name, f"would overwrite {os.fspath(path)}")
         taken.add(os.path.realpath(path))
-    return list(filter(None, extras.values()))
+    return wanted
+
+
+def _files(*given: Any) -> set[str]:
+    listed = (item for one in given for item in (one if isinstance(one, list | tuple) else [one]))
+    return {os.path.realpath(item) for item in listed if isinstance(item, str | os.PathLike)}
 
 
 @contextlib.contextmanager

@@ -7,10 +7,9 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from onnxfix._families import BROADCASTING, UNARY
-from onnxfix._graphs import dims_of, real_inputs
+from onnxfix._graphs import IMAGE_CHANNELS, dims_of, real_inputs
 from onnxfix._options import ShapeSpec
 
-CHANNELS = (1, 3, 4)
 REACH = 12  # nodes of preprocessing
 
 
@@ -20,7 +19,7 @@ def is_lone_image(value: ir.Value) -> bool:
     It is if the graph moves the channels in front of both other axes.
     """
     dims = dims_of(value) or ()
-    users = list(value.consumers()) if len(dims) == 3 and dims[2] in CHANNELS else []
+    users = list(value.consumers()) if len(dims) == 3 and dims[2] in IMAGE_CHANNELS else []
     for node in users:
         order = list(node.attributes.get_ints("perm", ()))
         if node.op_type == "Transpose" and order in ([2, 0, 1], [0, 3, 1, 2]):
@@ -53,8 +52,9 @@ def reordered(model: ir.Model, shapes: Mapping[str, ShapeSpec]) -> dict[str, Sha
             continue
         lead = int(len(have) > 3)
         head, rest = list(spec[:lead]), list(spec[lead:])
-        if rest[0] == have[-1] != rest[-1] and have[-1] in CHANNELS and have[lead] != rest[0]:
+        first, last = have[lead], have[-1]
+        if rest[0] == last != rest[-1] and last in IMAGE_CHANNELS and first != rest[0]:
             found[value.name or ""] = [*head, *rest[1:], rest[0]]
-        elif rest[-1] == have[lead] != rest[0] and have[lead] in CHANNELS and have[-1] != rest[-1]:
+        elif rest[-1] == first != rest[0] and first in IMAGE_CHANNELS and last != rest[-1]:
             found[value.name or ""] = [*head, rest[-1], *rest[:-1]]
     return found

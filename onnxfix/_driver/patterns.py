@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fnmatch
-import itertools
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
@@ -12,7 +11,7 @@ import onnx_ir as ir
 from onnxfix._driver.layouts import is_lone_image
 from onnxfix._driver.request import ANONYMOUS, specs_by_position
 from onnxfix._errors import InputError
-from onnxfix._exports.inputs import stem_of
+from onnxfix._exports.inputs import numbered, stem_of
 from onnxfix._graphs import dims_of, real_inputs
 from onnxfix._options import ONLY_INPUT, Options, ShapeSpec, is_anonymous, unknown
 
@@ -70,8 +69,7 @@ def _named(model: ir.Model, shapes: Mapping[str, ShapeSpec]) -> dict[str, ShapeS
                 del specs[axis]
                 continue
             stem = "batch" if axis == 0 and not is_lone_image(value) else stem_of(value, axis)
-            names = itertools.chain([stem], (f"{stem}{k}" for k in itertools.count(2)))
-            unused = (n for n in names if n not in specs.values())
+            unused = (n for n in numbered(stem) if n not in specs.values())
             specs[axis] = next(n for n in unused if traced.setdefault(n, size) == size)
         if have is None and named[name] is specs:
             named[name] = list(specs.values())

@@ -40,29 +40,24 @@ def attempted(
     options: Options,
     check_only: bool = False,
     progress: Progress = quiet,
-    destinations: Sequence[Path] = (),
+    destination: Path | None = None,
+    report: Path | None = None,
 ) -> Iterator[Result]:
-    """The result can be read within the block. No source may need one of `destinations`.
-
-    The first of those is for the model, if one is to be written.
-    """
+    """The result can be read within the block. No source may need a file that is to be written."""
     sources = [source, *options.also]
     names = [several.name_of(one, position) for position, one in enumerate(sources)]
-    paths = {os.path.realpath(one) for one in options.also if isinstance(one, str | os.PathLike)}
-    extras = extra_files.paths(source, options, destinations, check_only)
-    for path in (path for path in (*destinations, *extras) if os.path.realpath(path) in paths):
-        raise InputError(f"{os.fspath(path)} is one of the exports, and would be overwritten")
+    written = extra_files.paths(source, options, destination, report, check_only)
     with contextlib.ExitStack() as stack:
         documents = [stack.enter_context(_open(one, options)) for one in sources]
         options, added = patterns.by_name(documents[0].model, options), []
         for document in reversed(documents):
-            for path in (*destinations, *extras):
+            for path in written:
                 document.protect_weights(path)
             added = batch_axis.add(document.model, options)
         options = patterns.expanded(documents[0].model, options)
         result = _in_time(documents, names, options, check_only, progress)
         result = _with_findings(result, added) if added else result
-        result = _with_losses(result, destinations[0]) if destinations else result
+        result = _with_losses(result, destination) if destination else result
         with extra_files.written(result, options, source):
             yield result
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from onnxfix._errors import InputError
-from onnxfix._graphs import all_values, dims_of, real_inputs
+from onnxfix._graphs import IMAGE_CHANNELS, all_values, dims_of, real_inputs
 from onnxfix._options import DimSpec
 from onnxfix._shapes.request import Request
 
@@ -77,21 +77,24 @@ def _as_sum(
     return None
 
 
+def numbered(stem: str) -> Iterator[str]:
+    """`seq`, `seq2`, `seq3` and so on."""
+    return itertools.chain([stem], (f"{stem}{k}" for k in itertools.count(2)))
+
+
 def stem_of(value: ir.Value, axis: int) -> str:
     """What an axis of an input is likely to be."""
     dims = dims_of(value) or ()
     stem = "batch" if axis == 0 and len(dims) > 1 else "seq"
     if len(dims) == 4 and axis:
-        channels_last = dims[3] in (1, 3, 4)
+        channels_last = dims[3] in IMAGE_CHANNELS
         stem = {1: "height", 2: "width"}.get(axis - (not channels_last), stem)
         stem = "past" if "past" in (value.name or "") else stem
     return stem
 
 
 def _name(value: ir.Value, axis: int, taken: Mapping[Column, str]) -> str:
-    stem = stem_of(value, axis)
-    numbered = (f"{stem}{k}" for k in itertools.count(2))
-    return next(name for name in itertools.chain([stem], numbered) if name not in taken.values())
+    return next(name for name in numbered(stem_of(value, axis)) if name not in taken.values())
 
 
 def request_for(model: ir.Model, request: Request, name: str) -> Request:

@@ -115,12 +115,9 @@ def _move_inputs(moves: Mapping[str, int], model: ir.Model) -> ir.Model:
     emitter = Emitter(model)
     for name, axis in moves.items():
         value = emitter.values[name]
-        uses, dims = list(value.uses()), dims_of(value) or ()
-        emitter.move_to(model.graph, next(iter(model.graph), None))
+        dims = dims_of(value) or ()
         order = [*range(1, axis + 1), 0, *range(axis + 1, len(dims))]
-        back = emitter.node("Transpose", [value], {"perm": order}).outputs[0]
-        for use in uses:
-            use.node.replace_input_with(use.idx, back)
+        emitter.read_through(value, "Transpose", {"perm": order})
         set_dims(value, (dims[axis], *dims[:axis], *dims[axis + 1 :]))
     strip(model)
     for value in model.graph.outputs:

@@ -97,12 +97,11 @@ def _question_area(
     analysis: ShapeAnalysis, choices: Choices, node: ir.Node, dims: Iterable[Dim]
 ) -> None:
     """The first rows of a table over `height*width` are not the positions of a smaller image."""
-    batch = analysis.reading.batch
     for dim in map(analysis.solver.structured, dims):
         for part in dim.parts or (dim,):
             if analysis.others.tell(part.size):
                 continue  # their answers will show it
-            if part.factors and not part.static and not (batch and batch.atoms & part.size.atoms):
+            if part.factors and not part.static and not analysis.reading.holds_batch(part.size):
                 message = f"a stored table has a row for each of {dim.size}, which fits one grid"
                 choices.ask(CODE, node, message, ["first"])
 

@@ -30,7 +30,7 @@ from onnxfix._shapes.ops.windows import (
 )
 from onnxfix._shapes.roles import behind
 from onnxfix._shapes.site import Site
-from onnxfix._sizes.algebra import Kind, Size, ceil_div, maximum
+from onnxfix._sizes.algebra import Kind, Size
 from onnxfix._sizes.dims import Dim
 
 CODE = "same-padding"
@@ -120,13 +120,6 @@ def _ask(choices: Choices, node: ir.Node, default: str, can_follow: bool = True)
     return choices.ask(CODE, node, message, CHOICES[: 2 + can_follow], default=default)
 
 
-def _amounts(window: Window, size: Size) -> tuple[Size, Size]:
-    """What SAME puts before and after an axis of this size."""
-    total = (ceil_div(size, window.stride) - 1) * window.stride + window.span - size
-    total = total if window.span.traced >= window.stride else maximum(total, 0)
-    return total // 2, total - total // 2
-
-
 def _before_padding(op: Site, own: list[Window], padding: SizeOperand) -> list[Window]:
     """The windows as if the node itself did what the Pad in front of it does."""
     pads = [size.traced for size in padding.stored]
@@ -150,7 +143,7 @@ def _pad_as_same(op: Site, own: list[Window], windows: list[Window], padding: Si
     result = op.analysis.tensors[padding.node.outputs[0]]
     dims = list(result.shape or ())
     for axis, (kept, window) in enumerate(zip(own, windows, strict=True), 2):
-        before, after = _amounts(window, window.dim.size)
+        before, after = window.same_padding_at(window.dim.size)
         padding.required[axis] = before - kept.before
         padding.required[axis + len(dims)] = after - kept.after
         dims[axis] = Dim(window.dim.size + before + after - kept.before - kept.after)
@@ -210,7 +203,9 @@ def _restore(
     if _takes_auto_pad(node, windows):
         rewrite.use(PadAsSame, node, None)
     else:
-        amounts = [_amounts(window, analysis.solver.size(window.dim.size)) for window in windows]
+        amounts = [
+            window.same_padding_at(analysis.solver.size(window.dim.size)) for window in windows
+        ]
         entries = [entry for side in zip(*amounts, strict=True) for entry in (0, 0, *side)]
         edit, after = rewrite.edit(node), "a Pad"
         edit.operands[0] = call("Pad", ref(node.inputs[0]), sizes(entries))

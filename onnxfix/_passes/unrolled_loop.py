@@ -56,12 +56,12 @@ def plan_scans(context: Context) -> Rewrite:
 def _free_counts(context: Context, found: Mapping[str, Pick]) -> set[int]:
     """The numbers of steps of the loops over a free length. A later layer's axis is still fixed."""
     analysis = context.analyse_for_repair()
-    values, batch = {value.name: value for value in analysis.tensors}, analysis.reading.batch
+    values = {value.name: value for value in analysis.tensors}
     axes = {(pick.source, pick.axis) for pick in found.values()}
     sizes = [shape[axis] for name, axis in axes if (shape := analysis.sizes(values.get(name)))]
     # The stacked results have a fixed length, which may have been taken for that of the source.
     sizes += [side for c in analysis.solver.conditions() if c.equal for side in (c.left, c.right)]
-    return {s.traced for s in sizes if s.has(Kind.FREE) and not (batch and s.atoms & batch.atoms)}
+    return {s.traced for s in sizes if s.has(Kind.FREE) and not analysis.reading.holds_batch(s)}
 
 
 def _roll_up(

@@ -156,6 +156,15 @@ class Emitter:
         new.metadata_props.update(old.metadata_props)
         self.values |= {old.name: old, name: new}
 
+    def read_through(self, value: ir.Value, op_type: str, attributes: Mapping[str, Any]) -> ir.Node:
+        """Put a new node between an input of the model and all that read it."""
+        uses = list(value.uses())
+        self.move_to(self.model.graph, next(iter(self.model.graph), None))
+        node = self.node(op_type, [value], attributes)
+        for use in uses:
+            use.node.replace_input_with(use.idx, node.outputs[0])
+        return node
+
     def node(
         self,
         op_type: str,

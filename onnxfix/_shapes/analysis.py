@@ -123,6 +123,9 @@ class Reading:
     def batch(self) -> Size | None:
         return None if self.binding.batch is None else Size.of(self.binding.batch)
 
+    def holds_batch(self, size: Size) -> bool:
+        return self.batch is not None and bool(size.atoms & self.batch.atoms)
+
 
 @dataclass
 class ShapeAnalysis:

@@ -59,8 +59,7 @@ class Use:
     checked: bool = False  # whether other exports will refute a wrong reading
 
     def is_batch(self, size: Size) -> bool:
-        batch = self.analysis.reading.batch
-        return batch is not None and bool(size.atoms & batch.atoms)
+        return self.analysis.reading.holds_batch(size)
 
 
 def is_uniform(array: np.ndarray, axis: int) -> bool:

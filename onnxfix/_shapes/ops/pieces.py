@@ -40,7 +40,7 @@ def all_cuts(analysis: ShapeAnalysis) -> Iterator[Cut]:
     return (cut for fact in analysis.facts(Cuts).values() for cut in fact.cuts)
 
 
-def windows_of(analysis: ShapeAnalysis, size: Size) -> set[int]:
+def window_lengths(analysis: ShapeAnalysis, size: Size) -> set[int]:
     """The fixed lengths of the windows into which an axis of this size is cut anywhere."""
     resolved = analysis.solver.size
     cuts = (cut for cut in all_cuts(analysis) if is_same_stage(resolved(cut.whole.size), size))
@@ -62,7 +62,8 @@ def are_areas(op: Site, shape: Shape, group: list[Dim], start: int, edges: Seque
     inside = [edge for edge in dict.fromkeys(edges) if start < edge < end]
     if len(group) != 2 or len(inside) != 1 or not {start, end} <= set(edges):
         return False
-    if not all(leaf.size.has(Kind.FREE) and not _is_batch(op, leaf.size) for leaf in group):
+    holds_batch = op.analysis.reading.holds_batch
+    if not all(leaf.size.has(Kind.FREE) and not holds_batch(leaf.size) for leaf in group):
         return False
     border, topic = start * group[0].traced, whole.size.symbols[0].name
     by_rows = border % inside[0] == 0 and op.choices.answer(CODE, op.node, topic) == "piece0"
@@ -80,11 +81,6 @@ def with_areas_joined(
             if merged(leaves[: k + 1]).traced not in edges:
                 return [*leaves[:k], *analysis.solver.resolve(made.whole).factors, *leaves[k + 2 :]]
     return leaves
-
-
-def _is_batch(op: Site, size: Size) -> bool:
-    batch = op.analysis.reading.batch
-    return batch is not None and bool(batch.atoms & size.atoms)
 
 
 def cut(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxfix._shapes.analysis import ShapeAnalysis
-from onnxfix._shapes.ops.pieces import windows_of
+from onnxfix._shapes.ops.pieces import window_lengths
 from onnxfix._sizes.algebra import Size
 
 
@@ -37,7 +37,7 @@ def other_half(node: ir.Node) -> ir.Node | None:
 
 def shifts_windows(analysis: ShapeAnalysis, node: ir.Node, size: Size, count: int) -> bool:
     """Whether the Slice is half of a roll by `count`, which is less than a window of that axis."""
-    return other_half(node) is not None and count < max(windows_of(analysis, size), default=0)
+    return other_half(node) is not None and count < max(window_lengths(analysis, size), default=0)
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,6 @@ def shifts(analysis: ShapeAnalysis) -> Iterator[Shift]:
         shapes = [analysis.sizes(value) for value in node.inputs] if _rolled_by(node) else []
         if shapes and shapes[0] and shapes[1]:
             rest, moved = (shape[node.attributes["axis"].value] for shape in shapes if shape)
-            for window in windows_of(analysis, rest + moved) if rest.number is None else ():
+            for window in window_lengths(analysis, rest + moved) if rest.number is None else ():
                 if 0 < (moved.number or 0) < window:
                     yield Shift(rest + moved, moved.traced, window)

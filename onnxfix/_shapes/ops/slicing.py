@@ -16,7 +16,7 @@ from onnxfix._shapes.facts import TableCut
 from onnxfix._shapes.indices import cache_lengths
 from onnxfix._shapes.lift import Lift, shifted
 from onnxfix._shapes.ops.capacity import question_capacity
-from onnxfix._shapes.ops.pieces import windows_of
+from onnxfix._shapes.ops.pieces import window_lengths
 from onnxfix._shapes.ops.rolling import RollPoint, other_half, shifts_windows
 from onnxfix._shapes.ops.trimming import end_of_overlap_add
 from onnxfix._shapes.registry import lifts, rule
@@ -211,7 +211,9 @@ def _from_end(op: Site, dim: Dim, count: int, topic: str) -> Size:
             if count > NEAR:
                 options |= {str(s): s for s in _related(op, op.solver.size(dim.size), count)}
             size = op.solver.size(dim.size)
-            default = "fixed" if count <= max(windows_of(op.analysis, size), default=0) else None
+            default = (
+                "fixed" if count <= max(window_lengths(op.analysis, size), default=0) else None
+            )
             if other_half(op.node) and not default and NEAR < count == size.traced // 2:
                 options["share"], default = size // 2, "share"  # as in fftshift
             _choose(op, back, options, f"the last {count} of {size} are meant", topic, default)

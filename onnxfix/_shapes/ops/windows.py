@@ -12,7 +12,7 @@ from onnxfix._shapes.analysis import How, Lane
 from onnxfix._shapes.lift import Lift
 from onnxfix._shapes.registry import lifts, rule
 from onnxfix._shapes.site import Site, UnderivableError
-from onnxfix._sizes.algebra import Size, ceil_div, product
+from onnxfix._sizes.algebra import Size, ceil_div, maximum, product
 from onnxfix._sizes.dims import Dim
 
 POOLS = ("MaxPool", "AveragePool", "LpPool", "QLinearAveragePool")
@@ -32,7 +32,13 @@ class Window:
     @property
     def same_padding(self) -> tuple[int, int]:
         """What SAME padding adds at the traced size."""
-        total = max(self.span.traced - (self.dim.traced % self.stride or self.stride), 0)
+        before, after = self.same_padding_at(Size.of(self.dim.traced))
+        return before.traced, after.traced
+
+    def same_padding_at(self, size: Size) -> tuple[Size, Size]:
+        """What SAME puts before and after an axis of this size."""
+        total = (ceil_div(size, self.stride) - 1) * self.stride + self.span - size
+        total = total if self.span.traced >= self.stride else maximum(total, 0)
         return total // 2, total - total // 2
 
 
