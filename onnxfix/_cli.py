@@ -191,12 +191,14 @@ def _complain(message: str) -> None:
 
 
 @contextlib.contextmanager
-def _optional(stream: TextIO) -> Iterator[None]:
+def _optional(stream: TextIO, missed: str = "") -> Iterator[None]:
     """Text that cannot be written changes no exit status, which says what became of the model."""
     try:
         yield
-    except OSError:  # Python would flush again on exit, and complain
+    except OSError as error:  # Python would flush again on exit, and complain
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if missed and not isinstance(error, BrokenPipeError):
+            _complain(f"{missed} could not be written: {error.strerror}")
 
 
 def _read_options(arguments: argparse.Namespace) -> _options.Options:
@@ -253,7 +255,7 @@ def _run(arguments: argparse.Namespace, options: _options.Options) -> int:
     if path is not None:
         _files.write_text(path, report.to_json() + "\n")
     if arguments.report == "-":
-        with _optional(sys.stdout):
+        with _optional(sys.stdout, "the report"):
             print(report.to_json(), flush=True)
     stream = sys.stderr if arguments.report == "-" or report.outcome == "refused" else sys.stdout
     if stream and (failed or not arguments.quiet):

@@ -36,6 +36,8 @@ def _inline(taken: Mapping[str, str], model: ir.Model) -> ir.Model:
         results, nodes = list(body.outputs), list(body)
         body.outputs.clear()
         body.remove(nodes)
+        for value in (value for value in results if value.producer() in nodes):
+            value.shape = None  # only outputs keep their rank, and a later pass may change this one
         for name in list(body.initializers):
             graph.register_initializer(body.initializers.pop(name))
         copies = [

@@ -72,10 +72,15 @@ def _body(node: ir.Node, opset: int, types: Mapping[ir.Value, ir.DataType]) -> i
     proto.attribute[:] = [name for name in proto.attribute if all(name != d.name for d in defaults)]
     proto.attribute_proto.extend(defaults)
     proto.domain, proto.overload = DOMAIN, key(node)
+    del proto.opset_import[:], proto.output[len(node.outputs) :]
+    if not proto.node:
+        return None
+    defined = {name for inner in proto.node for name in inner.output}
+    for name in (name for name in proto.output if name not in defined):  # the node leaves it out
+        proto.node.append(onnx.helper.make_node("Constant", [], [name], value_int=0))
     for position, inner in enumerate(proto.node):
         inner.name = f"{label(node)}/{inner.op_type}_{position}"
-    del proto.opset_import[:], proto.output[len(node.outputs) :]
-    return ir.serde.deserialize_function(proto) if proto.node else None
+    return ir.serde.deserialize_function(proto)
 
 
 def _inline(bodies: Mapping[str, ir.Function], model: ir.Model) -> ir.Model:

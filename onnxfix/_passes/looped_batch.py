@@ -16,6 +16,7 @@ from onnxfix._passes.base import Context, Pass
 from onnxfix._passes.batch import layouts
 from onnxfix._passes.batch.looping import ROW_SUFFIX, Part, Rows, loop_over
 from onnxfix._passes.batch.obstacles import looped_parts
+from onnxfix._passes.batch.placement import no_batch_rule
 from onnxfix._passes.batch.rows import Batcher, declare_as_vectors
 from onnxfix._results import Finding
 from onnxfix._rewrite.edits import Rewrite
@@ -40,13 +41,23 @@ def ragged_outputs(analysis: ShapeAnalysis) -> dict[str, int]:
     return found
 
 
+def _joinable_outputs(analysis: ShapeAnalysis) -> dict[str, int]:
+    """The ragged outputs. None may have its count on two axes, as the overlaps of kept boxes do."""
+    for value in analysis.model.graph.outputs:
+        counts = [size for size in analysis.sizes(value) or () if size.has(Kind.DATA)]
+        if any(size.atoms & counts[0].atoms for size in counts[1:]):
+            why = f"two axes of {value.name!r} depend on the data, so its rows cannot be joined"
+            raise no_batch_rule(value.producer(), why)
+    return ragged_outputs(analysis)
+
+
 def plan_parts(context: Context) -> Rewrite:
     """Batch a model that was traced at one row, with a Loop around each part that has no lane."""
     analysis, axes, batch = context.analysis, context.goal.request.batch_axes, _batch(context)
     groups = looped_parts(analysis, [v for v in context.model.graph.inputs if v.name in axes])
     looped = {inner for nodes in groups for node in nodes for inner in with_bodies(node)}
     batcher = Batcher(analysis, batch, axes, {}, looped)
-    rewrite, ragged, parts = batcher.run(), ragged_outputs(analysis), []
+    rewrite, ragged, parts = batcher.run(), _joinable_outputs(analysis), []
     for name, nodes in zip(_names(context.model), groups, strict=False):
         inside = dict.fromkeys(inner for node in nodes for inner in with_bodies(node))
         reads = {
@@ -66,7 +77,7 @@ def plan_parts(context: Context) -> Rewrite:
 def plan(context: Context) -> Rewrite:
     """A model that was traced at several rows is given copies of one."""
     analysis, goal, graph = context.analysis, context.goal, context.model.graph
-    batch, ragged, axes = _batch(context), ragged_outputs(analysis), goal.request.batch_axes
+    batch, ragged, axes = _batch(context), _joinable_outputs(analysis), goal.request.batch_axes
     inputs = {value.name: value for value in graph.inputs}
     reads = {name: Rows(ref(inputs[name]), axis, batch.traced) for name, axis in axes.items()}
     part = Part(next(_names(context.model)), [key(node) for node in graph], reads)

@@ -122,3 +122,5 @@ def _replace_outputs(
         graph.outputs[position], new.type = new, old.type
         if graph is emitter.model.graph and old not in graph.outputs:
             emitter.take_over(old, new)
+        elif old not in graph.outputs:
+            old.shape = None  # it was declared for an output of the body

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -74,7 +75,8 @@ class Tolerance:
         got, want = np.asarray(got), np.asarray(want)
         if got.shape != want.shape:
             return Difference(f"shape {list(got.shape)} instead of {list(want.shape)}")
-        if got.dtype.kind in "OSU" or (got.dtype.kind in "biu" and not self.norm):
+        quantized = self.norm and got.dtype.kind in "iu" and got.dtype.itemsize <= 2
+        if got.dtype.kind in "OSUbiu" and not quantized:
             wrong = got != want
             return (
                 Difference(f"{wrong.sum()} of {wrong.size} values differ") if wrong.any() else None
@@ -269,6 +271,8 @@ def largest_gap(got: Any, want: Any) -> float:
 
 def scale(array: np.ndarray) -> float:
     """How much the ordinary values of an array vary."""
-    values = array.flat[:: max(array.size >> 20, 1)].astype(np.float64)
+    steps = itertools.count(max(array.size // SLAB, 1))
+    step = next(n for n in steps if math.gcd(n, array.size) == 1)  # or it would miss columns
+    values = array.flat[::step].astype(np.float64)
     values = values[np.abs(values) < HUGE]
     return float(values.std()) if values.size else 0.0

@@ -31,6 +31,7 @@ class Comparison:
     telling: frozenset[str]  # the outputs on which it could have failed
     doubt: str | None = None  # why it came out neither as agreement nor as a difference
     against: bool = False  # the original itself contradicts this kind of answer
+    flat: frozenset[str] = frozenset()  # the axes along which the input was the same throughout
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def grade(axis: Axis, traced: int, demands: Demands, comparisons: Sequence[Compa
         own = [c for c in own if c.answer is Answer.TRUE]
     voided = {c.answer for c in own if c.against}
     agreed = [c for c in own if c.doubt is None and c.answer not in voided]
-    told = [c for c in agreed if c.telling or not demands.outputs]
+    told = [c for c in agreed if (c.telling and axis.name not in c.flat) or not demands.outputs]
     outside = [c for c in told if c.answer is not Answer.STEPS]
     if agreed and all(c.answer is Answer.STEPS for c in agreed):
         reason: str | None = "that would not show a window or a branch at longer sizes"
@@ -88,6 +89,8 @@ def _shortfall(
         return f"{demands.doubt}, and only a true answer can clear it"
     if not agreed:
         return demands.no_answer or "no independent answer covers it"
+    if not told and all(name in c.flat for c in agreed):
+        return "the example is the same all along it, which hides most faults"
     sizes = {c.sizes[name] for c in told}
     if demands.pin is not None:
         counted = [c for c in told if c.sizes[name] == demands.pin]

@@ -45,6 +45,10 @@ def data_outputs(model: ir.Model) -> list[str]:
     return [v.name or "" for v in values if v not in whole] or [v.name or "" for v in whole]
 
 
+def _finite(outputs: Outputs) -> Iterator[np.ndarray]:
+    return (np.isfinite(a) for a in outputs if isinstance(a, np.ndarray) and a.dtype.kind == "f")
+
+
 @dataclass(frozen=True)
 class Run:
     """The candidate's outputs for one feed."""
@@ -124,14 +128,21 @@ class Exam:
 
     def is_unstable(self, staged: StagedModel, feed: Feed) -> bool:
         """Whether a rounding error in this feed changes a model's answers, or they overflow."""
-        tolerance, shaken = self.runner.tolerance, self._shaken(feed)
         with contextlib.suppress(RunError):
             outputs = self.runner.run(staged, feed)
-            floats = (a for a in outputs if isinstance(a, np.ndarray) and a.dtype.kind == "f")
-            if all(np.isfinite(array).all() for array in floats):
-                again = self.runner.run(staged, shaken)
-                return tolerance.compare_all(staged.names, again, outputs) is not None
+            if not self._overflows(staged, feed, outputs):
+                again = self.runner.run(staged, self._shaken(feed))
+                return self.runner.tolerance.compare_all(staged.names, again, outputs) is not None
         return True
+
+    def _overflows(self, staged: StagedModel, feed: Feed, outputs: Outputs) -> bool:
+        """The -inf of a mask is no overflow, since a quiet input gives it too."""
+        if all(finite.all() for finite in _finite(outputs)):
+            return False
+        peaks = {name: np.abs(feed[name]).max() for name in signals(feed, self.sampler.inputs)}
+        quiet = {name: scaled(feed[name], 1 / max(float(peak), 1)) for name, peak in peaks.items()}
+        usual = self.runner.run(staged, {**feed, **quiet})
+        return not all(map(np.array_equal, _finite(outputs), _finite(usual)))
 
     def rounding_explains(self, run: Run, want: Sequence[Any]) -> bool:
         """Whether the model is as far from itself, on an input that is a rounding error away."""

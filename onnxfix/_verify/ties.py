@@ -1,9 +1,9 @@
 """Judge results that follow a choice among scores, where rounding may swap a near tie.
 
-TopK, ArgMax, NMS and thresholds turn a difference in the last bit into another answer. Where both
-sides are models, one is handed the other's scores, once those are seen to agree; the choices are
-then the same, and the outputs must be too. Where only true outputs are known, the scores are
-shaken by a rounding error, to see which entries that can move.
+TopK, ArgMax, NMS, thresholds and rounding turn a difference in the last bit into another answer.
+Where both sides are models, one is handed the other's scores, once those are seen to agree; the
+choices are then the same, and the outputs must be too. Where only true outputs are known, the
+scores are shaken by a rounding error, to see which entries that can move.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxfix._graphs import downstream, real_inputs
 from onnxfix._rewrite.emit import Emitter
 from onnxfix._verify.compare import Difference, Tolerance, as_floats, scale, worst
 from onnxfix._verify.runner import Feed, Outputs, Runner
@@ -24,6 +25,8 @@ from onnxfix._verify.runtime import RunError
 # Each operator that chooses, with the number of its leading inputs that hold scores.
 CHOOSERS = {"TopK": 1, "ArgMax": 1, "ArgMin": 1, "Hardmax": 1, "NonMaxSuppression": 2}
 CHOOSERS |= dict.fromkeys(("Greater", "Less", "GreaterOrEqual", "LessOrEqual"), 2)
+ROUNDERS = ("Floor", "Ceil", "Round", "Cast")  # they choose between two whole numbers
+CHOOSERS |= dict.fromkeys(ROUNDERS, 1)
 SORTERS = ("TopK", "NonMaxSuppression")  # these move whole entries, such as a box with its score
 WHERE_SINCE = 9
 SHAKES = 6  # each is also tried with the opposite sign
@@ -73,16 +76,28 @@ class _Steered:
 
 def _scores(runner: Runner, model: ir.Model, feed: Feed) -> dict[Score, np.ndarray]:
     """The computed floats that the model's choices rest on."""
+    data = downstream(model, real_inputs(model))
     values = {
         (node.name or "", index): value.name or ""
         for node in model.graph
         for index, value in enumerate(node.inputs[: CHOOSERS.get(node.op_type, 0)])
         if value is not None and (source := value.producer()) and source.op_type != "Constant"
+        if node.op_type not in ROUNDERS or (value in data and _rounds(node))
     }
     if not values or model.opset_imports[""] < WHERE_SINCE:
         return {}
     arrays = runner.run(runner.exposing(model, list(values.values())), feed)
-    return {score: a for score, a in zip(values, arrays, strict=True) if a.dtype.kind == "f"}
+    rounders = {node.name for node in model.graph if node.op_type in ROUNDERS}
+    return {
+        score: a
+        for score, a in zip(values, arrays, strict=True)
+        # Numbers that are all whole were rounded before, and are no near ties.
+        if a.dtype.kind == "f" and not (score[0] in rounders and (a == a.round()).all())
+    }
+
+
+def _rounds(node: ir.Node) -> bool:
+    return node.op_type != "Cast" or ir.DataType(node.attributes["to"].value).is_integer()
 
 
 def with_same_choices(
@@ -155,7 +170,7 @@ def up_to_ties(
 ) -> Difference | None:
     """What is left of the difference `found` between the model's and true outputs, ties aside."""
     try:
-        variants = _shaken(runner, model, feed)
+        variants = _shaken(runner, model, feed, want)
     except RunError:
         return found
     names = [value.name or "" for value in model.graph.outputs]
@@ -169,7 +184,7 @@ def up_to_ties(
     return left and Difference(found.why if left.certain else left.why, left.certain)
 
 
-def _shaken(runner: Runner, model: ir.Model, feed: Feed) -> list[Outputs]:
+def _shaken(runner: Runner, model: ir.Model, feed: Feed, want: Sequence[Any]) -> list[Outputs]:
     """The outputs with the scores of one choice at a time, or of all, off by a rounding error."""
     if not (scores := _scores(runner, model, feed)):
         return []
@@ -180,16 +195,37 @@ def _shaken(runner: Runner, model: ir.Model, feed: Feed) -> list[Outputs]:
             given: dict[Score, np.ndarray] = {}
             own = scores
             for score in scores:  # a later score is that which the choices before it lead to
-                array, step = own[score], runner.tolerance.rtol / 100
-                if array.shape == noise[score].shape:
-                    error = (
-                        max(step, 2 * np.finfo(array.dtype).eps) * np.abs(array)
-                        + step * scale(array) / 10
-                    )
-                    given[score] = np.asarray(array + sign * noise[score] * error, array.dtype)
+                if (array := own[score]).shape == noise[score].shape:
+                    moved = array + sign * noise[score] * _error(runner.tolerance, array)
+                    given[score] = np.asarray(moved, array.dtype)
                 outputs, own = steered.run(feed, given)
             variants.append(outputs)
-    return variants
+    leaning = dict(_toward_labels(runner.tolerance, model, scores, want))
+    return [*variants, steered.run(feed, leaning)[0]] if leaning else variants
+
+
+def _error(tolerance: Tolerance, scores: np.ndarray) -> np.ndarray:
+    step = tolerance.rtol / 100
+    return max(step, 2 * np.finfo(scores.dtype).eps) * np.abs(scores) + step * scale(scores) / 10
+
+
+def _toward_labels(
+    tolerance: Tolerance, model: ir.Model, scores: dict[Score, np.ndarray], want: Sequence[Any]
+) -> Iterator[tuple[Score, np.ndarray]]:
+    """The scores of each ArgMax, moved by no more than their error in favour of the true labels.
+
+    Among many tied classes, a random shake would seldom hit on the true one.
+    """
+    for node in (node for node in model.graph if node.op_type in ("ArgMax", "ArgMin")):
+        if (array := scores.get(score := (node.name or "", 0))) is None or not array.size:
+            continue
+        last = np.moveaxis(array, axis := node.attributes.get_int("axis", 0), -1)
+        for labels in (a for a in want if isinstance(a, np.ndarray) and a.dtype.kind in "iu"):
+            if labels.size * last.shape[-1] == last.size:
+                true = np.arange(last.shape[-1]) == labels.reshape(*last.shape[:-1], 1)
+                sign = np.moveaxis(np.where(true == (node.op_type == "ArgMax"), 1, -1), -1, axis)
+                error = _error(tolerance, array) + tolerance.norm * scale(array)
+                yield score, np.asarray(array + sign * error, array.dtype)
 
 
 def _unexplained(

@@ -102,6 +102,14 @@ def test_text_that_cannot_be_written_changes_no_exit_status(redirection):
     assert_dense("out.onnx")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs bash and /dev/full")
+def test_a_report_that_is_lost_on_standard_output_is_mentioned():
+    onnx.save(dense(), "in.onnx")
+    line = '"$0" -m onnxfix in.onnx out.onnx -q --report - >/dev/full'
+    result = subprocess.run(["bash", "-c", line, sys.executable], capture_output=True, text=True)
+    assert result.returncode == 0 and "the report could not be written" in result.stderr
+
+
 def test_a_script_with_no_main_guard_runs_once_silently_and_without_torch():
     onnx.save(dense(), "in.onnx")
     Path("script.py").write_text(NO_MAIN_GUARD)

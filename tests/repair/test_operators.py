@@ -19,6 +19,7 @@ from tests.helpers import (
     graph,
     needs_recent,
     operators,
+    refusal,
     run,
     weights,
 )
@@ -43,6 +44,7 @@ def test_the_standard_tests_of_operators():
     cases = {case.name.removeprefix("test_"): case for case in collect()}
     named = [trial(cases[name], "first") for name in NAMED.split()]
     assert [result for result in named if result.verdict != "right"] == []
+    assert trial(cases["attention_4d_with_qk_matmul_bias"], "floats").verdict == "looped"
     drawn = [cases[name] for name in random.Random(0).sample(sorted(cases), SAMPLE)]
     results = [trial(case, "floats") for case in drawn]
     assert sum(result.verdict == "right" for result in results) > SAMPLE // 2
@@ -193,3 +195,54 @@ def test_a_centre_crop_keeps_its_size_and_follows_the_batch():
         return graph([batch, seq], "y = CenterCropPad(x, shape)", shape=[batch, 5])
 
     assert_repaired(model)
+
+
+COUNTED = "row = Gather(x, zero)  n = NonZero(row)  t = Transpose(n)  i = Squeeze(t)"
+
+
+def test_a_count_that_made_up_data_never_moves_stays_in_the_loop():
+    body = f"{COUNTED}  c = Size(i)  f = Cast<to=1>(c)  s = ReduceSum(x)  y = Div(s, f)"
+    fixed = onnxfix.repair(graph([1, 6], body, zero=0), shapes=["batch", 6], loop_batch=True)
+    x = np.array([[2, 4, 0, 0, 0, 0], [0, 0, 1, 2, 3, 0]], np.float32)
+    assert_answers(fixed, {"x": x}, [np.array([[3], [2]])])
+
+
+def test_an_output_with_its_count_on_two_axes_is_not_looped():
+    body = "n = NonZero(x)  f = Cast<to=1>(n)  t = Transpose(f)  y = MatMul(t, f)"
+    finding, _ = refusal(graph([1, 6], body), shapes=["batch", 6], loop_batch=True)
+    assert finding.code == "no-batch-rule"
+
+
+POOL = "kernel_shape=[2], strides=[2]"
+
+
+@pytest.mark.parametrize(
+    ("body", "outputs"),
+    [
+        (f"p, i = MaxPool<{POOL}>(x)", "float p, int64 i"),
+        (
+            f"p, i = MaxPool<{POOL}>(x)  f = Cast<to=1>(i)  y = MaxUnpool<{POOL}>(p, i)",
+            "float y, float f",
+        ),
+        (f"p, i = MaxPool<{POOL}>(stored)  y = MaxUnpool<{POOL}>(x, i)", "float y"),
+        (
+            f"""y = If(yes) <
+                then_branch = a () => (int64[1,1,2] u) {{ p, u = MaxPool<{POOL}>(x) }},
+                else_branch = b () => (int64[1,1,2] v) {{ q, v = MaxPool<{POOL}>(x) }}>""",
+            "int64 y",
+        ),
+    ],
+)
+def test_the_indices_of_a_pool_count_within_each_row(body, outputs):
+    model = graph([1, 1, 4], body, outputs, stored=weights(1, 1, 8), yes=True)
+    assert_rows(onnxfix.repair(model), model)
+
+
+def test_indices_count_within_each_row_in_a_branch_that_no_check_takes():
+    body = f"""c = Equal(mode, seven)  y = If(c) <
+        then_branch = a () => (int64[1,1,2] u) {{ p, u = MaxPool<{POOL}>(x) }},
+        else_branch = b () => (int64[1,1,2] v) {{ q = MaxPool<{POOL}>(x)  v = Cast<to=7>(q) }}>"""
+    model = graph("float[1,1,4] x, int64 mode", body, "int64 y", seven=7)
+    fixed = onnxfix.repair(model, shapes={"x": {0: "batch"}})
+    x = np.array([[[0, 1, 2, 3]], [[0, 1, 3, 2]]], np.float32)
+    assert_answers(fixed, {"x": x, "mode": np.array(7)}, [np.array([[[1, 3]], [[1, 2]]])])

@@ -142,3 +142,33 @@ def test_rounding_errors_do_not_refuse_a_healthy_model():
     options = {"batch": "none", "reference": lambda arrays: np.zeros((1, 1, 9), np.float32)}
     report = onnxfix.repair_with_report(model, **options)[1]
     assert (report.outcome, evidence(report)) == ("unchanged", {"seq": "inferred"})
+
+
+@pytest.mark.parametrize(("last", "kind"), [("Floor", "float"), ("Cast<to=2>", "uint8")])
+@pytest.mark.parametrize("place", [0, 1])
+def test_rounding_may_fall_either_way_only_beside_a_whole_number(last, kind, place):
+    model = graph([1, "seq"], f"m = Mul(x, k)  y = {last}(m)", f"{kind}[1,seq] y", k=10.0)
+    x = np.array([[10.000001, 2.55, 7.77, 1.23]], np.float32)
+    (want,) = run(model, {"x": x})
+    want[0, place] -= 1
+    options = {"inputs": {"x": x}, "expect": {"y": want}}
+    if place:
+        assert refusal(model, **options)[0].code == "check-failed"
+    else:
+        assert onnxfix.repair_with_report(model, **options)[1].axes[0].compared
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_any_of_many_tied_classes_may_be_the_label(is_tied):
+    body = "c = Clip(x, low, high)  y = ArgMax<axis=-1, keepdims=0>(c)"
+    model = graph([1, "seq", 16], body, "int64[1,seq] y", low=0.0, high=0.5)
+
+    def last_best(arrays):
+        scores = np.clip(arrays["x"], 0, 0.5 if is_tied else 0.4)
+        return 15 - scores[..., ::-1].argmax(-1)
+
+    if is_tied:
+        report = onnxfix.repair_with_report(model, reference=last_best)[1]
+        assert evidence(report) == {"seq": "verified"}
+    else:
+        assert refusal(model, reference=last_best)[0].code == "check-failed"

@@ -43,3 +43,8 @@ def test_each_of_many_lengths_is_compared():
     arrays = feed(fixed, **{axis.name: 3 + k for k, axis in enumerate(report.axes)})
     assert_answers(fixed, arrays, [np.tanh(array) for array in arrays.values()])
     assert len(run(fixed, arrays)) == len(report.axes) == 20
+
+
+def test_the_scale_of_a_large_tensor_is_that_of_all_its_columns():
+    array = np.random.default_rng(0).standard_normal((compare.SLAB + 1, 2)) * [1e-3, 100]
+    assert compare.scale(array) == pytest.approx(array.std(), rel=0.01)

@@ -72,7 +72,7 @@ class Placement:
         self._nodes = [n for n in analysis.nodes if is_reached(n, self.batched) and n not in looped]
         for node in self._nodes:
             if why := obstacle(analysis, node, self.batched):
-                raise _refusal(node, why)
+                raise no_batch_rule(node, why)
         self._ragged = {value for value in stacked if why_ragged(analysis, value)}
 
     def row(self, value: ir.Value | None) -> Row:
@@ -80,7 +80,7 @@ class Placement:
         if value not in self._rows:
             shape, why = self.analysis.sizes(value), why_ragged(self.analysis, value)
             if why and (shape is None or value in self.batched):
-                raise _refusal(value.producer() or next(iter(value.consumers()), None), why)
+                raise no_batch_rule(value.producer() or next(iter(value.consumers()), None), why)
             self._rows[value] = shape or ()
         return self._rows[value]
 
@@ -265,7 +265,7 @@ class Placement:
         return Layout(layout.axis + (steps <= layout.axis))
 
 
-def _refusal(node: ir.Node | None, why: str) -> RefusalError:
+def no_batch_rule(node: ir.Node | None, why: str) -> RefusalError:
     return RefusalError([refused("no-batch-rule", node, why, "")])
 
 

@@ -8,10 +8,18 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxfix._rewrite.expr import Result, arange, call, reshape, scalar, sizes
-from onnxfix._shapes.analysis import How, Origin
+from onnxfix._shapes.analysis import How, Lane, Origin
 from onnxfix._shapes.facts import Unenforced
 from onnxfix._shapes.lift import Lift
-from onnxfix._shapes.ops.windows import Window, is_same, kernel_of, slide, windows_along, windows_of
+from onnxfix._shapes.ops.windows import (
+    Window,
+    is_same,
+    kernel_of,
+    only_unpooled,
+    slide,
+    windows_along,
+    windows_of,
+)
 from onnxfix._shapes.registry import lifts, rule
 from onnxfix._shapes.site import Site, Turn, UnderivableError
 from onnxfix._sizes.algebra import Kind, Size, product
@@ -85,26 +93,30 @@ def unpool(op: Site) -> None:
     """The indices are positions in the input of their MaxPool, so the output has its shape."""
     source = op.node.inputs[1].producer() if op.node.inputs[1] is not None else None
     before = op.analysis.shape(source.inputs[0]) if source and source.op_type == "MaxPool" else None
-    if before is None:
+    if source is None or before is None:
         _unpool_by_given_indices(op)
         return
-    rows, channels = (op.lane((0, axis), (1, axis)) for axis in (0, 1))
+    leading: list[Lane | Dim] = [op.equal(op.shape(0)[axis], op.shape(1)[axis]) for axis in (0, 1)]
+    # Otherwise the pool counts within each row, or has no rows, and the lift adds their offsets.
+    if only_unpooled(source) and op.tensor(1).origin is Origin.DATA:
+        leading = [op.lane((0, axis), (1, axis)) for axis in (0, 1)]
     pairs = zip(op.shape(0)[2:], op.shape(1)[2:], strict=True)
     windows = windows_along(op, [op.equal(a, b) for a, b in pairs], op.attr("kernel_shape"))
     op.across((window.dim for window in windows), How.WINDOW)
     lengths = [(w.dim.size - 1) * w.stride + w.span - w.before - w.after for w in windows]
-    required = [rows.dim.size, channels.dim.size, *(dim.size for dim in before[2:])]
+    required = [dim.size for dim in (*op.shape(0)[:2], *before[2:])]
     stored = op.entries(2) if op.has(2) else [*required[:2], *lengths]
     if op.repairing and [size.traced for size in stored] != [size.traced for size in required]:
         raise UnderivableError
     if op.has(2):
-        rows.entry = (2, 0)
+        if isinstance(leading[0], Lane):
+            leading[0].entry = (2, 0)
         op.operand(2, stored, required)
     if not op.repairing:
         op.note(Unenforced())
         for size, wanted in zip(stored, required, strict=True):
             op.equal(Dim(size), wanted)
-    op.output([rows, channels, *(required[2:] if op.repairing and op.has(2) else stored[2:])])
+    op.output([*leading, *(required[2:] if op.repairing and op.has(2) else stored[2:])])
 
 
 def _unpool_by_given_indices(op: Site) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxfix._shapes.analysis import Lane, Origin
+from onnxfix._shapes.analysis import Lane, Origin, Shape
 from onnxfix._shapes.site import Site
 from onnxfix._sizes.algebra import Kind
 from onnxfix._sizes.dims import Dim
@@ -28,6 +28,9 @@ def observed(op: Site) -> None:
                 op.output(numbers, index)
     if not shapes or all(shape is None for shape in seen):
         return
+    if ragged := [s for s in shapes.values() if any(dim.size.has(Kind.DATA) for dim in s)]:
+        _follow_data(op, ragged[0], seen)
+        return
     first = next(iter(shapes.values()))
     rows = [
         index
@@ -45,6 +48,19 @@ def observed(op: Site) -> None:
             if numbers and numbers[0] == first[0].traced:
                 axes[0] = lane
             op.output(axes, index)
+
+
+def _follow_data(op: Site, operand: Shape, seen: list[tuple[int, ...] | None]) -> None:
+    """One run shows one count, as of the boxes that were kept, and other data gives another."""
+    for index, numbers in ((i, numbers) for i, numbers in enumerate(seen) if numbers):
+        dims = []
+        for axis, number in enumerate(numbers):
+            places = (axis + len(operand) - len(numbers), axis)
+            aligned = (operand[place] for place in places if 0 <= place < len(operand))
+            kept = (d for d in aligned if d.traced == number and not d.size.has(Kind.DATA))
+            dims.append(next(kept, Dim.of(1) if number == 1 else op.unknown()))
+        if any(dim.size.has(Kind.DATA) for dim in dims):  # or it is unknown where the count went
+            op.output(dims, index)
 
 
 def _like(op: Site, shapes: dict[int, tuple[Dim, ...]], axis: int, number: int) -> Dim:

@@ -135,14 +135,23 @@ def pool(op: Site) -> None:
 
 def pooled(op: Site, lengths: Sequence[Dim]) -> None:
     """Give a pool its outputs, with these lengths after the batch and the channels."""
-    # The indices that MaxPool can return count through the whole tensor, so they tie its rows.
-    # MaxUnpool counts in the same way.
-    uses = op.node.outputs[1].uses() if len(op.node.outputs) > 1 else ()
     leading: Sequence[Lane | Dim] = op.shape(0)[:2]
-    if all((user.op_type, index) == ("MaxUnpool", 1) for user, index in uses):
+    if only_unpooled(op.node):
         leading = [op.lane((0, 0)), op.lane((0, 1))]
     for index in range(len(op.results)):
         op.output([*leading, *lengths], index)
+
+
+def only_unpooled(pool: ir.Node) -> bool:
+    """Whether the indices that a pool may return go nowhere but to MaxUnpool.
+
+    They count through the whole tensor, which ties its rows unless the reader counts alike.
+    """
+    return not any(
+        indices.is_graph_output()
+        or any((u.op_type, i) != ("MaxUnpool", 1) for u, i in indices.uses())
+        for indices in pool.outputs[1:]
+    )
 
 
 @lifts("MaxPool", beside_lanes=False)

@@ -17,6 +17,9 @@ from onnxfix._sizes.algebra import Symbol
 
 ARITHMETIC = (*BROADCASTING, "Clip")
 PLAIN = (0.0, 1.0)
+SHORT = 8  # entries of a list of numbers, such as the [w, h, w, h] that boxes are divided by
+# The operands that an operator writes into its result.
+FILLS = {"Pad": slice(2, 3), "Expand": slice(1), "Tile": slice(1), "Concat": slice(None)}
 
 
 def scalar_like_size(analysis: ShapeAnalysis, symbol: Symbol) -> ir.Node | None:
@@ -60,16 +63,31 @@ def _functions(count: int) -> list[float]:
     return [*plain, *(1 / number for number in plain)]
 
 
-def _scalars(analysis: ShapeAnalysis, node: ir.Node) -> list[tuple[float, float]]:
+def _scalars(analysis: ShapeAnalysis, node: ir.Node) -> Iterator[tuple[float, float]]:
     """The size of each single number that a node computes with, and how exactly it is stored."""
     if node.op_type in ("Gemm", "FusedMatMul"):
-        return [(abs(node.attributes.get_float("alpha", 1.0)), 1e-6)]
-    tensors = [analysis.tensors[value] for value in node.inputs if value is not None]
-    if node.op_type not in ARITHMETIC or analysis.tensors[node.outputs[0]].sizes is not None:
-        return []  # arithmetic on shapes is followed by the analysis
-    arrays = (tensor.value for tensor in tensors if tensor.origin is Origin.CONSTANT)
-    return [
-        (abs(float(array.flat[0])), 2e-3 if array.itemsize == 2 else 1e-6)
-        for array in arrays
-        if array is not None and array.size and (array == array.flat[0]).all()
-    ]
+        yield abs(node.attributes.get_float("alpha", 1.0)), 1e-6
+    for array in numbers_of(analysis, node).values():
+        if (array == array.flat[0]).all():
+            yield abs(float(array.flat[0])), 2e-3 if array.itemsize == 2 else 1e-6
+        elif array.size <= SHORT:
+            yield from ((number, 1e-6) for number in np.unique(np.abs(array.astype(float))))
+
+
+def numbers_of(analysis: ShapeAnalysis, node: ir.Node) -> dict[int, np.ndarray]:
+    """The constant operands that a node computes with, fills in, or gives as an output."""
+    fills, result = FILLS.get(node.op_type), next(iter(node.outputs), None)
+    if result is None:
+        return {}
+    # Arithmetic on shapes is followed by the analysis.
+    computes = node.op_type in ARITHMETIC and analysis.tensors[result].sizes is None
+    if not (computes or fills or (node.op_type == "Identity" and result.is_graph_output())):
+        return {}
+    operands = list(enumerate(node.inputs))[fills or slice(None)]
+    tensors = ((index, analysis.tensors[value]) for index, value in operands if value is not None)
+    return {
+        index: array
+        for index, tensor in tensors
+        if tensor.origin is Origin.CONSTANT and (array := tensor.value) is not None and array.size
+        if array.dtype.kind == "f" or (not fills and array.dtype.kind in "iu")
+    }

@@ -44,7 +44,7 @@ def telling(
     return frozenset(
         name
         for name, a, b, c in zip(names, got, want, other, strict=False)
-        if not _is_blank(a) and varies(a, c, tolerance, largest_gap(a, b))
+        if not (_is_blank(a) or _has_nan(a)) and varies(a, c, tolerance, largest_gap(a, b))
     )
 
 
@@ -53,6 +53,11 @@ def _is_blank(output: Any) -> bool:
     if not isinstance(output, np.ndarray) or output.dtype.kind in "OSU":
         return False
     return not output.any() or (output.size > 1 and bool((output == output.flat[0]).all()))
+
+
+def _has_nan(output: Any) -> bool:
+    """NaN equals NaN, whatever numbers went into it."""
+    return isinstance(output, np.ndarray) and bool((output != output).any())
 
 
 def difference(
@@ -90,7 +95,19 @@ def _record(
             told |= telling(exam.runner.tolerance, exam.staged.names, run.outputs, want, other)
         if told.issuperset(exam.data_outputs):
             break
-    return Comparison(Answer.TRUE, source, run.sizes, told, doubt)
+    flat = frozenset(name for name in run.sizes if _is_flat(exam, run.feed, name))
+    return Comparison(Answer.TRUE, source, run.sizes, told, doubt, flat=flat)
+
+
+def _is_flat(exam: Exam, feed: Feed, name: str) -> bool:
+    """Whether the data is the same all along an axis, as in a dummy input of zeros or ones."""
+    masks = {value.name for value in exam.sampler.inputs if exam.sampler.is_mask(value)}
+    places = [(feed.get(n), axis) for n, axis, _ in exam.request.places(name) if n not in masks]
+    return bool(places) and all(
+        isinstance(a, np.ndarray)
+        and (_is_blank(a) or (a.shape[axis] > 1 and (a == a.take([0], axis)).all()))
+        for a, axis in places
+    )
 
 
 class _Reference:
@@ -158,10 +175,10 @@ class _Reference:
         return []
 
     def _enliven(self, quiet: Run, told: frozenset[str]) -> list[Comparison]:
-        """Compare on louder inputs: twice, and then for as long as an output has told nothing."""
-        exam = self.exam
+        """Compare on each real example and on louder inputs, twice or until each output tells."""
+        exam, real = self.exam, len(self.exam.real_feeds())
         found: list[Comparison] = []
-        for make in exam.livelier_feeds():
+        for position, make in enumerate(exam.livelier_feeds()):
             with contextlib.suppress(RunError):
                 run = Run(quiet.sizes, feed := make(quiet.sizes), exam.run(feed))
                 if (want := self.answer(feed)) is None:
@@ -170,7 +187,8 @@ class _Reference:
                 if off and (exam.is_unstable(exam.staged, feed) or self._is_foreign(make)):
                     continue
                 found.append(_record(exam, run, want, self.name, off))
-                if (told := told | found[-1].telling).issuperset(exam.data_outputs) and found[1:]:
+                told |= found[-1].telling
+                if told.issuperset(exam.data_outputs) and found[1:] and position >= real:
                     break
         return found
 

@@ -1,0 +1,107 @@
+"""A true answer verifies nothing that its input, or a NaN in it, keeps out of sight."""
+
+import numpy as np
+import pytest
+
+from tests.helpers import feed, graph, refusal, run, weights
+from tests.verify.test_grading import BATCH, SEQ, axis_of, source
+
+TRACED, LONGER = 24, 60
+
+
+def answer(build, x):
+    return {"inputs": {"x": x}, "expect": {"y": run(build(x.shape[1]), {"x": x})[0]}}
+
+
+def noise(seq, gain=1):
+    return gain * np.random.default_rng(seq).standard_normal((1, seq, 5), np.float32)
+
+
+def test_a_masked_column_excuses_no_difference_on_louder_inputs():
+    def capped(seq, cap=None):
+        fill = [0, 0, 0, 0, -np.inf]
+        return graph(
+            [1, seq, 5], "c = Min(x, cap)  y = Add(c, fill)", cap=cap or 7 + seq / 10, fill=fill
+        )
+
+    assert refusal(capped(TRACED), reference=source(capped), **SEQ)[0].code == "check-failed"
+    fixed_cap = source(lambda seq: capped(seq, 9.4))
+    assert axis_of(capped(TRACED, 9.4), reference=fixed_cap, **SEQ).evidence == "verified"
+
+
+@pytest.mark.parametrize(
+    ("x", "level"),
+    [
+        (np.zeros((1, LONGER, 5), np.float32), "inferred"),
+        (noise(1).repeat(LONGER, 1), "inferred"),
+        (noise(LONGER), "verified"),
+    ],
+)
+def test_an_example_must_vary_along_the_axis(x, level):
+    def pooled(seq):
+        body = "t = Transpose<perm=[0,2,1]>(x)  p = MaxPool<kernel_shape=[7]>(t)  y = Add(p, b)"
+        return graph([1, seq, 5], body, b=weights(5, 1))
+
+    assert axis_of(pooled(TRACED), **answer(pooled, x), **SEQ).evidence == level
+
+
+@pytest.mark.parametrize("gains", [(1, 3000), (3000, 1), (1, 1, 3000)])
+def test_each_real_example_is_held_against_the_reference(gains):
+    def capped(seq):
+        return graph([1, seq, 5], "y = Min(x, cap)", cap=1000.0 + 10 * seq)
+
+    inputs = [{"x": noise(TRACED, gain)} for gain in gains]
+    finding, _ = refusal(capped(TRACED), reference=source(capped), inputs=inputs, **SEQ)
+    assert finding.code == "check-failed"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Clip(x, low, size)",
+        "c = Min(x, size)  y = Mul(c, size)",
+        "a = Mul(x, k1)  b = Div(a, k2)  c = Mul(b, k3)  d = Div(c, k4)  y = Min(d, size)",
+        "i = Cast<to=7>(x)  c = Min(i, count)  f = Cast<to=1>(c)  y = Add(f, x)",
+    ],
+)
+@pytest.mark.parametrize(("gain", "level"), [(1, "inferred"), (100, "verified")])
+def test_each_number_like_the_length_must_show_by_itself(body, gain, level):
+    def build(seq):
+        numbers = {"k1": 23.0, "k2": 25.0, "k3": 12.0, "k4": 11.5, "low": -0.3}
+        return graph([1, seq, 5], body, size=float(TRACED), count=TRACED, **numbers)
+
+    assert axis_of(build(TRACED), **answer(build, noise(LONGER, gain)), **SEQ).evidence == level
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["y = Pad(x, pads, one)", "y = Concat<axis=1>(x, column)", "y = Div(x, some)"],
+)
+@pytest.mark.parametrize(("number", "level"), [(11.0, "inferred"), (2.5, "verified")])
+def test_the_batch_size_may_be_a_fill_or_one_of_a_list(body, number, level):
+    column, some = np.full((11, 1), number), [number, number, 7.0]
+    model = graph([11, 3], body, pads=[0, 0, 0, 1], one=number, column=column, some=some)
+    assert axis_of(model, **BATCH).evidence == level
+
+
+@pytest.mark.parametrize(("positive", "level"), [(False, "inferred"), (True, "verified")])
+def test_nan_on_both_sides_is_no_comparison(positive, level):
+    def logs(seq):
+        body = """l = Log(x)  s = ReduceSum(l, one)  m = ReduceMax(x, one)
+            y = Concat<axis=2>(m, s)"""
+        return graph([1, seq, 5], body, one=[1])
+
+    x = abs(noise(LONGER)) if positive else noise(LONGER)
+    assert axis_of(logs(TRACED), **answer(logs, x), **SEQ).evidence == level
+
+
+@pytest.mark.parametrize("offset", [0, 36])
+def test_wide_integers_must_be_equal_in_a_quantized_model(offset):
+    body = "q = QuantizeLinear(x, step)  c = Cast<to=7>(q)  y = Add(c, base)"
+    model = graph([1, "seq", 5], body, "int64[1,seq,5] y", step=0.02, base=50_000)
+    inputs = feed(model, seq=LONGER)
+    options = {"inputs": inputs, "expect": {"y": run(model, inputs)[0] + offset}}
+    if offset:
+        assert "values differ" in refusal(model, **options)[0].message
+    else:
+        assert LONGER in axis_of(model, **options).compared
