@@ -9,7 +9,7 @@ from onnxfix._report import RepairError, Report
 if TYPE_CHECKING:
     from onnxfix._api import diagnose, repair, repair_file, repair_with_report
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "InputError",
     "OnnxfixError",

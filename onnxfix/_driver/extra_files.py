@@ -29,6 +29,8 @@ def paths(
     wanted = [path for path in (destination, *extras.values()) if path is not None]
     for path in (path for path in wanted if os.path.realpath(path) in _files(options.also)):
         raise InputError(f"{os.fspath(path)} is one of the exports, and would be overwritten")
+    if all(path is None for path in extras.values()):
+        return wanted
     taken = _files(options.inputs, options.expect, options.custom_ops, source, destination)
     taken |= {f"{path}.data" for path in _files(destination)}
     for name, path in ((name, path) for name, path in extras.items() if path is not None):

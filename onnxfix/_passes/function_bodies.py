@@ -21,6 +21,7 @@ from onnxfix._passes.operand_type import element_types
 from onnxfix._results import Finding
 from onnxfix._rewrite.edits import Rewrite
 from onnxfix._shapes.analysis import ShapeAnalysis
+from onnxfix._shapes.facts import Unruled
 from onnxfix._shapes.request import Request
 
 DOMAIN = "onnxfix.bodies"  # of the functions, until they are inlined
@@ -31,7 +32,8 @@ def candidates(analysis: ShapeAnalysis, request: Request) -> dict[ir.Node, ir.Fu
     model, axes = analysis.model, request.batch_axes
     batched = reach(analysis, (value for value in model.graph.inputs if value.name in axes))
     quantizers = (node for node in analysis.nodes if node.op_type == "DynamicQuantizeLinear")
-    nodes = [node for node in (*doubtful(analysis, batched), *quantizers) if not node.domain]
+    buggy = {node for node, fact in analysis.facts(Unruled).items() if fact.error}  # stays loud
+    nodes = [n for n in (*doubtful(analysis, batched), *quantizers) if not (n.domain or n in buggy)]
     types = element_types(model) if nodes else {}
     found = {node: _body(node, model.opset_imports[""], types) for node in nodes}
     return {node: body for node, body in found.items() if body is not None}
