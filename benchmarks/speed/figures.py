@@ -48,7 +48,7 @@ def alternating(commands: Collection[tuple[int, Command]], rounds: int = 3) -> l
 
 
 def require_right(model: Path, inputs: Path, outputs: Path) -> None:
-    done = succeed([sys.executable, "-m", answers.__name__, model, inputs, outputs])
+    done = succeed([sys.executable, "-m", answers.__name__, "onnxruntime", model, inputs, outputs])
     outcome, reason = answers.parse(done.stdout)[0]
     if outcome != "right":
         raise MeasurementError(f"the repaired model is not right at a new size: {reason}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -173,6 +174,7 @@ class Search:
             attempts.append((request, replace(options, loop_batch=True)))
         lengths = [name for name in request.independent if name != request.batch]
         subsets = [[name] for name in request.independent] + ([lengths] if len(lengths) > 1 else [])
+        subsets = [names for names in subsets if not _misses_a_refusal(names, lengths, findings)]
         subsets.sort(key=lambda names: request.batch in names)
         for names in subsets[:MAX_FALLBACKS]:
             axes = (request.axes[name] for name in names)
@@ -187,6 +189,16 @@ class Search:
                 if not suspects(found):
                     return keywords_for(*attempt, [*self.start.findings, *found])
         return {}
+
+
+def _misses_a_refusal(fixing: list[str], lengths: list[str], findings: Sequence[Finding]) -> bool:
+    """Whether a refusal speaks of other lengths alone, so that fixing these cannot help."""
+    spoken_of = (
+        {name for name in lengths if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", f.message)}
+        for f in findings
+        if f.status == "refused"
+    )
+    return fixing[0] in lengths and any(names and names.isdisjoint(fixing) for names in spoken_of)
 
 
 def _check(loop: PassLoop, candidate: Candidate) -> tuple[tuple[Axis, ...], list[Finding]]:

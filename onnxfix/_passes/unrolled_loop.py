@@ -32,10 +32,20 @@ def plan_scans(context: Context) -> Rewrite:
     rewrite, request = Rewrite(opset=OPSET), context.goal.request
     if not set(request.to_free) - {request.batch} or not context.nodes("Gather", "Slice", "Split"):
         return rewrite
-    analysis, found = context.analysis, picks.find(context.analysis)
-    if not (counts := _free_counts(context, found) if found else set()):
+    if not (found := picks.find(context.analysis)):
         return rewrite
-    found = {name: pick for name, pick in found.items() if pick.count in counts}
+    # Most transformers pick queries, keys and values, which is not worth an analysis for a repair.
+    only_three = all(pick.count == picks.FEWEST for pick in found.values())
+    if only_three and not _rolled_up(context, found, {picks.FEWEST}):
+        return rewrite
+    return _rolled_up(context, found, _free_counts(context, found))
+
+
+def _rolled_up(context: Context, found: Mapping[str, Pick], counts: set[int]) -> Rewrite:
+    """A Scan for each loop with one of these numbers of steps, or else no change."""
+    rewrite, analysis = Rewrite(opset=OPSET), context.analysis
+    if not (found := {name: pick for name, pick in found.items() if pick.count in counts}):
+        return rewrite
     shapes = {
         value.name: tuple(size.traced for size in shape)
         for value in analysis.tensors

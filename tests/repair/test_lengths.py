@@ -152,6 +152,14 @@ def test_a_refusal_gives_the_flags_that_succeed():
     assert refusal(flatten_into_gemm)[1].suggestion == ("--shape", "x:batch,2,4,4")
 
 
+@pytest.mark.parametrize(("dense", "shape"), [("rows", "x:1,5,columns"), ("x", "x:1,rows,7")])
+def test_a_suggestion_fixes_only_the_length_that_is_refused(dense, shape):
+    body = f"rows = Transpose<perm=[0,2,1]>(x)  y = MatMul({dense}, w)"
+    model = graph([1, 5, 7], body, w=weights(5 if dense == "rows" else 7, 3))
+    report = refusal(model, shapes=[1, "rows", "columns"], batch="none")[1]
+    assert report.suggestion[:2] == ("--shape", shape)
+
+
 def test_a_listed_choice_settles_a_refusal():
     finding = refusal(pyramid_pool, batch="none")[0]
     assert finding.choices == ("window", "adaptive")
