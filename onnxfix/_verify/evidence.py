@@ -52,6 +52,8 @@ class Demands:
     # For the axis, and for each size that a stride makes of it: whether a size of the axis moves
     # that to neither 1 nor its traced value.
     moves: Sequence[Callable[[int], bool]] = ()
+    # Each node whose size was a guess, and whether the other reading differs at a size of the axis.
+    guesses: Sequence[tuple[str, Callable[[int], bool]]] = ()
     twins: Collection[str] = ()  # the lengths that were as long, and may be taken for this one
     no_answer: str | None = None  # why the original gives none
     doubt: str | None = None  # that only true answers can clear
@@ -127,6 +129,9 @@ def _gap(name: str, traced: int, demands: Demands, counted: list[Comparison]) ->
             return "padding may depend on the remainder by a stride, and not each has an answer"
     if not all(any(map(moves, sizes)) for moves in demands.moves):
         return "in every answer it is, or a stride rounds it to, 1 or what it was at export"
+    for node, differs in demands.guesses:
+        if not any(map(differs, sizes)):
+            return f"every answer fits another reading of {node} as well"
     for twin in demands.twins:
         if all(c.sizes.get(twin) == c.sizes[name] for c in counted):
             return f"in every answer {twin} is as long, so the two may be confused"

@@ -95,6 +95,7 @@ def _graded(
         freed=free.needs_work and name != exam.request.batch,
         remainders=list(_remainders(exam, name)),
         moves=[*exam.prober.movements(name), *doubts.beyond_lone_blocks(exam, name)],
+        guesses=list(doubts.other_readings(exam, name)),
         twins=[
             other
             for other in (exam.prober.lengths if name != exam.request.batch else ())

@@ -206,7 +206,8 @@ def _shaken(runner: Runner, model: ir.Model, feed: Feed, want: Sequence[Any]) ->
 
 def _error(tolerance: Tolerance, scores: np.ndarray) -> np.ndarray:
     step = tolerance.rtol / 100
-    return max(step, 2 * np.finfo(scores.dtype).eps) * np.abs(scores) + step * scale(scores) / 10
+    size = np.abs(np.nan_to_num(scores, posinf=0, neginf=0))
+    return max(step, 2 * np.finfo(scores.dtype).eps) * size + step * scale(scores) / 10
 
 
 def _toward_labels(

@@ -229,3 +229,11 @@ def test_an_overlap_add_is_filled_up_to_the_length_of_the_input():
         return graph([1, 1, seq], body, w=weights(2, 1, 16), rest=[0] * 5 + [seq % 8])
 
     assert_repaired(build, [{"seq": 64}, {"seq": 29}])
+
+
+@pytest.mark.parametrize(("seq", "level"), [(101, "inferred"), (99, "verified")])
+def test_an_answer_with_the_traced_part_of_a_hop_does_not_show_where_it_ends(seq, level):
+    truth = overlap_add(seq, dtype=np.int64)
+    answer = {"inputs": feed(truth), "expect": {"y": run(truth, feed(truth))[0]}}
+    report = onnxfix.repair_with_report(overlap_add(69), shapes={"x": {2: "seq"}}, **answer)[1]
+    assert report.axes[0].evidence == level

@@ -16,6 +16,8 @@ from onnxfix._sizes.algebra import Kind, Pair, Size
 from onnxfix._sizes.dims import Dim
 from onnxfix._sizes.solver import Condition
 
+CODE = "resize-target"
+
 
 @rule("Resize Upsample")
 def resize(op: Site) -> None:
@@ -114,7 +116,7 @@ def _ask(op: Site, axis: int, length: Dim, options: dict[str, Size], default: st
     if len(options) > 1:
         text = f"axis {axis} is resized from {source} to {length.traced}, and no consumer says why"
         choice = op.choices.ask(
-            "resize-target", op.node, text, list(options), default=default, topic=f"axis{axis}"
+            CODE, op.node, text, list(options), default=default, topic=f"axis{axis}"
         )
     op.equal(length, options[choice])
     if choice == readings.LIMIT and covered is not None:
@@ -149,10 +151,7 @@ def _settle_grid(op: Site, image: Shape, grid: Shape) -> None:
     pairs = zip(image, grid, strict=True)
     loose = [(a, b) for a, b in pairs if size(a.size).has(Kind.FREE) > size(b.size).has(Kind.FREE)]
     message, options = "the grid is as large as the image that it samples", ["image", "fixed"]
-    if (
-        loose
-        and op.choices.ask("resize-target", op.node, message, options, default="image") != "fixed"
-    ):
+    if loose and op.choices.ask(CODE, op.node, message, options, default="image") != "fixed":
         for a, b in loose:
             op.equal(b, a)
 
