@@ -111,7 +111,7 @@ def test_wide_integers_must_be_equal_in_a_quantized_model(offset):
 @pytest.mark.parametrize(("extra", "level"), [(0, "inferred"), (1, "verified")])
 def test_an_answer_must_tell_a_guessed_size_from_the_other_reading(stride, extra, level):
     def restored(seq):
-        body = f"""t = Transpose<perm=[0,2,1]>(x)  s = Slice(t, zero, end, last, stride)
+        body = """t = Transpose<perm=[0,2,1]>(x)  s = Slice(t, zero, end, last, stride)
             y = Resize<mode="nearest">(s, , , size)"""
         numbers = {"zero": [0], "end": [2**62], "last": [2], "stride": [stride]}
         return graph([1, seq, 5], body, size=[1, 5, seq], **numbers)
