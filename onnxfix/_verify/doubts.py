@@ -10,9 +10,10 @@ import onnx_ir as ir
 
 from onnxfix._findings import suspects
 from onnxfix._graphs import label
+from onnxfix._results import Finding
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._shapes.baked_axes import pins_of
-from onnxfix._shapes.ops import padding, resize, trimming
+from onnxfix._shapes.ops import padding, pieces, resize, trimming
 from onnxfix._sizes.algebra import Size
 from onnxfix._sizes.limits import holds
 from onnxfix._verify.evidence import Answer, Comparison
@@ -54,6 +55,8 @@ def doubt(exam: Exam, name: str, taken: Iterable[Mapping[str, int]]) -> str | No
         return None
     for sizes in (s for s in taken if axis.baked and s.get(name, axis.size) != axis.size):
         return f"the model may have been traced at {where(dict(sizes))}"
+    for finding in (f for f in exam.candidate.findings if _guesses_the_rows(exam, f, name)):
+        return f"another piece of {finding.node} may hold the rows"
     return _other_layout(exam, name) if axis.traced == 1 and not axis.declared else None
 
 
@@ -108,6 +111,12 @@ def other_readings(exam: Exam, name: str) -> Iterator[tuple[str, Callable[[int],
 
 def _is_not_zero(size: Size, at: int) -> bool:
     return bool(size.evaluate(dict.fromkeys(size.symbols, at)))
+
+
+def _guesses_the_rows(exam: Exam, finding: Finding, name: str) -> bool:
+    """The rows are compared in the layout that the repair gave them, so any layout would pass."""
+    is_told = not exam.job.options.assume.keys().isdisjoint((finding.id, finding.code))
+    return finding.code == pieces.CODE and finding.id == f"{finding.node}:{name}" and not is_told
 
 
 def _other_layout(exam: Exam, name: str) -> str | None:

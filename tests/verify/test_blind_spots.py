@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.helpers import feed, graph, refusal, run, weights
-from tests.verify.test_grading import BATCH, SEQ, axis_of, source
+import onnxfix
+from tests.helpers import assert_answers, feed, graph, refusal, run, weights
+from tests.verify.test_grading import BATCH, SEQ, axis_of, example, source
 
 TRACED, LONGER = 24, 60
 
@@ -119,3 +120,27 @@ def test_an_answer_must_tell_a_guessed_size_from_the_other_reading(stride, extra
     axis = axis_of(restored(TRACED), **answer(restored, noise(LONGER + extra)), **SEQ)
     assert axis.evidence == level
     assert extra or "another reading" in axis.reason
+
+
+def gated(batch, pieces):
+    """The rows lie behind 8 channels, which a gate halves, and are then cut into two pieces."""
+    body = """t = Transpose(x)  f = Reshape(t, flat)  a, b = Split<num_outputs=2>(f)
+        p = Mul(a, b)  y = Reshape(p, to)"""
+    return graph([batch, 8], body, flat=[8 * batch], to=pieces)
+
+
+def test_rows_do_not_show_which_piece_holds_them():
+    fixed, report = onnxfix.repair_with_report(gated(2, [4, 2]), **BATCH)
+    assert report.axes[0].evidence == "inferred"
+    truth = gated(5, [4, 5])
+    assert_answers(fixed, feed(truth), run(truth, feed(truth)))
+    told = axis_of(gated(2, [4, 2]), assume={"ambiguous-split": "piece1"}, **BATCH)
+    assert told.evidence == "verified"
+
+
+@pytest.mark.parametrize("pieces", [lambda batch: [4, batch], lambda batch: [2 * batch, 2]])
+def test_a_true_answer_shows_which_piece_holds_the_rows(pieces):
+    asked, truth = gated(3, pieces(3)), gated(5, pieces(5))
+    fixed, report = onnxfix.repair_with_report(gated(2, [4, 2]), **example(asked), **BATCH)
+    assert report.axes[0].evidence == "verified"
+    assert_answers(fixed, feed(truth), run(truth, feed(truth)))

@@ -162,8 +162,11 @@ def _likely(analysis: ShapeAnalysis, cut: Cut, loose: list[int]) -> int | None:
 
     tabled = among(dim for shape in analysis.constants.values() for dim in shape)
     attended = among(across.dim for across in analysis.across if across.how is How.DOT)
-    last = len(cut.pieces) - 1
+    last, batch = len(cut.pieces) - 1, analysis.reading.batch
+    whole = analysis.solver.size(cut.whole.size)
+    rows = batch.traced if batch is not None and whole.symbols == batch.symbols else None
     signs_of_a_fixed_piece: tuple[Callable[[int], bool], ...] = (
+        lambda i: rows not in (None, cut.pieces[i].traced),
         lambda i: i in tabled,
         lambda i: i in tabled & attended,  # a learned bias spans it, where a mask spans more
         lambda i: _recurs(analysis, cut, i, all_cuts(analysis)),
