@@ -21,6 +21,7 @@ Sizes = dict[str, int]
 SEARCHED = 4096
 SMALL_STRIDE = 4  # up to which each remainder is tried
 MOST_REMAINDERS = 4  # further runs, to meet the remainders of the strides
+MOST_REPEATS = 64
 CHEAP = 1 << 22  # elements in all tensors of a run that is made only for its length
 # What an element costs in the runtime and, if it is an input or an output, in a comparison.
 BYTES_INSIDE, BYTES_OUTSIDE = 32, 128
@@ -135,6 +136,10 @@ class Prober:
         step = self.limits[name].multiple_of
         beside = [self.at(base, name, size + change) for change in (step, -step)]
         return [*ladders, [s for s in beside if s[name] != size and name in self.lengths]]
+
+    def repeats(self, sizes: Sizes) -> int:
+        """How many further runs at these sizes are cheap together."""
+        return min(MOST_REPEATS, CHEAP // max(sum(self._elements(sizes)), 1))
 
     def is_affordable(self, sizes: Sizes) -> bool:
         """Whether the predicted tensors fit the budget for memory, with room to compare them."""

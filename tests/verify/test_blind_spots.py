@@ -144,3 +144,17 @@ def test_a_true_answer_shows_which_piece_holds_the_rows(pieces):
     fixed, report = onnxfix.repair_with_report(gated(2, [4, 2]), **example(asked), **BATCH)
     assert report.axes[0].evidence == "verified"
     assert_answers(fixed, feed(truth), run(truth, feed(truth)))
+
+
+@pytest.mark.parametrize("top", [14, 15, 16])
+def test_a_fault_that_few_inputs_show_is_found_at_the_largest_length(top):
+    """The source weighs its last position less, and only a maximum comes out."""
+
+    def peak(seq, fading=top - 1):
+        gains = np.where(np.arange(seq) < fading, 1, 0.5)[:, None]
+        return graph([1, seq, 1], "m = Mul(x, gains)  y = ReduceMax(m, one)", gains=gains, one=[1])
+
+    options = {"ranges": {"seq": (2, top)}, **SEQ}
+    assert refusal(peak(9), reference=source(peak), **options)[0].code == "check-failed"
+    level = source(lambda seq: peak(seq, seq))
+    assert axis_of(peak(9), reference=level, **options).evidence == "verified"

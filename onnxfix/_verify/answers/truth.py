@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -17,11 +19,12 @@ from onnxfix._verify.evidence import Answer, Comparison
 from onnxfix._verify.exam import Exam, FeedMaker, Run, where
 from onnxfix._verify.examples import in_order
 from onnxfix._verify.new_sizes import run_at
-from onnxfix._verify.probes import Sizes
+from onnxfix._verify.probes import Sizes, unique
 from onnxfix._verify.runner import Feed, Outputs, Runner
 from onnxfix._verify.runtime import RunError
 
 logger = logging.getLogger("onnxfix")
+FRESH_SEED = 100  # above those of the other checks
 ADVICE = "the file holds the traced size in a way that cannot be recovered from it"
 
 
@@ -110,6 +113,13 @@ def _is_flat(exam: Exam, feed: Feed, name: str) -> bool:
     )
 
 
+def _longest(exam: Exam, answered: list[Sizes]) -> list[Sizes]:
+    """For each length, the answered sizes at which it is largest, if that is above the traced."""
+    ranked = sorted(answered, key=lambda sizes: -math.prod(sizes.values()))
+    tops = ((n, max(ranked, key=itemgetter(n))) for n in exam.prober.lengths if ranked)
+    return unique([sizes for name, sizes in tops if sizes[name] > exam.request.sizes[name]])
+
+
 class _Reference:
     """A function of the feed. It raises at sizes that the source does not take."""
 
@@ -149,6 +159,8 @@ class _Reference:
                 found += self._first_answered(
                     [s for s in ladder if all(s != c.sizes for c in found)]
                 )
+        for sizes in _longest(exam, [dict(comparison.sizes) for comparison in found]):
+            self._repeat(sizes)
         if self.declined and all(comparison.sizes == traced for comparison in found):
             message = f"{self.name} gave no answer at a new size: it raised {self.declined[0]}"
             exam.notes.append(Finding("reference-failed", None, "note", message))
@@ -173,6 +185,18 @@ class _Reference:
                     silent = not found.telling.issuperset(self.exam.data_outputs)
                     return [found, *(self._enliven(run, found.telling) if silent else ())]
         return []
+
+    def _repeat(self, sizes: Sizes) -> None:
+        """Look for a fault on more inputs. A maximum may pass over the few positions it moves."""
+        exam = self.exam
+        for seed in range(FRESH_SEED, FRESH_SEED + exam.prober.repeats(sizes)):
+            with contextlib.suppress(RunError):
+                run = Run(sizes, feed := exam.feed(sizes, seed=seed), exam.run(feed))
+                if (want := self.answer(feed)) is None:
+                    continue
+                off = _difference(exam, run, want)
+                if off and not exam.is_unstable(exam.staged, feed):
+                    _record(exam, run, want, self.name, off)
 
     def _enliven(self, quiet: Run, told: frozenset[str]) -> list[Comparison]:
         """Compare on each real example and on louder inputs, twice or until each output tells."""
