@@ -14,7 +14,7 @@ from onnxfix._families import BROADCASTING, CARRIERS, MIXERS
 from onnxfix._graphs import downstream, real_inputs
 from onnxfix._shapes.analysis import Across, How, Origin, ShapeAnalysis
 from onnxfix._shapes.facts import Lengths
-from onnxfix._sizes.algebra import Kind, Size, Symbol
+from onnxfix._sizes.algebra import Kind, Size, Symbol, product
 from onnxfix._sizes.dims import Dim
 
 ORDERINGS = ("Less", "Greater", "LessOrEqual", "GreaterOrEqual")
@@ -149,6 +149,30 @@ def mixing(analysis: ShapeAnalysis, symbol: Symbol) -> list[Across]:
         if across.how not in (How.CUT, How.CHANNELS)
         and symbol in analysis.solver.size(across.dim.size).atoms
     ]
+
+
+def absorber(analysis: ShapeAnalysis, symbol: Symbol) -> ir.Node | None:
+    """A Reshape whose -1 takes an axis along with others, before a node works across them all.
+
+    Traced at 1, the axis may as well have belonged to the number beside it: `[5, batch, seq]` gives
+    the target `[5, -1]` both for `[5, batch*seq]` and for `[5*batch, seq]`.
+    """
+    size, own = analysis.solver.size, Size.of(symbol)
+    crossed = {size(across.dim.size) for across in mixing(analysis, symbol)} - {own}
+    for (node, _), operand in analysis.operands.items() if crossed else ():
+        if node.op_type != "Reshape" or -1 not in operand.stored:
+            continue
+        old, new = (analysis.sizes(value) or () for value in (node.inputs[0], node.outputs[0]))
+        at = operand.stored.index(Size.of(-1))
+        if own not in old or not new or new[at] not in crossed:
+            continue
+        rows, target = old.index(own), operand.stored
+        leads = product(old[:rows]) == product(new[:at])
+        trails = product(old[rows + 1 :]) == product(new[at + 1 :])
+        beside = [*(target[:at][-1:] if leads else ()), *(target[at + 1 :][:1] if trails else ())]
+        if any(entry.number for entry in beside):
+            return node
+    return None
 
 
 def only_routes(analysis: ShapeAnalysis, symbol: Symbol) -> bool:

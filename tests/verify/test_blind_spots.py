@@ -158,3 +158,28 @@ def test_a_fault_that_few_inputs_show_is_found_at_the_largest_length(top):
     assert refusal(peak(9), reference=source(peak), **options)[0].code == "check-failed"
     level = source(lambda seq: peak(seq, seq))
     assert axis_of(peak(9), reference=level, **options).evidence == "verified"
+
+
+@pytest.mark.parametrize(
+    ("perm", "to", "axis", "level"),
+    [
+        ([1, 0, 2], [5, -1], 1, "inferred"),  # or [5*batch, -1]
+        ([2, 0, 1], [-1, 5], 0, "inferred"),  # or [-1, batch*5]
+        ([0, 2, 1], [-1, 5], 0, "verified"),
+        ([0, 1, 2], [-1], 0, "verified"),
+    ],
+)
+def test_rows_that_meet_in_a_minus_one_may_have_been_a_single_row(perm, to, axis, level):
+    body = f"t = Transpose<perm={perm}>(x)  r = Reshape(t, to)  y = ReduceMean(r, axis)"
+    assert (
+        axis_of(
+            graph(
+                ["batch", 5, 7],
+                body,
+                "float[a,b] y" if to[1:] else "float[1] y",
+                to=to,
+                axis=[axis],
+            )
+        ).evidence
+        == level
+    )

@@ -74,6 +74,9 @@ def _meeting(exam: Exam, batch: str) -> set[How] | None:
     obstacles = {
         "couples the rows": stranger
         or (mixing[0].node if mixing and exam.request.axes[batch].traced == 1 else None),
+        "may have been written for one row": None
+        if exam.request.axes[batch].traced
+        else roles.absorber(analysis, symbol),
         "picks rows by number": roles.picker(analysis, symbol),
         "computes with the batch size": roles.reader(analysis, symbol),
         "may hold the batch size": scalar_like_size(analysis, symbol)
