@@ -27,7 +27,7 @@ from onnxfix._passes import fixed_size, same_padding
 from onnxfix._results import Axis, Finding
 from onnxfix._shapes import readings, roles
 from onnxfix._shapes.request import Request
-from onnxfix._verify import final
+from onnxfix._verify import failures, final
 from onnxfix._verify.candidate import Candidate
 from onnxfix._verify.new_sizes import LimitFoundError
 
@@ -87,7 +87,7 @@ class Search:
         """With true answers at hand, the open questions are settled by trying each reading."""
         options, has_truth = self.start.goal.options, self.start.job.has_truth
         queue, first, as_written = [dict(options.assume)], None, None
-        waiting = itertools.islice(queue, MAX_READINGS)
+        waiting, unrefuted = itertools.islice(queue, MAX_READINGS), []
         for assume in waiting:
             try:
                 found = self._try_strategies(request, replace(options, assume=assume))
@@ -97,6 +97,8 @@ class Search:
                 continue  # one of these answers took away the choice that another makes
             except RefusalError as refusal:
                 first = first or refusal
+                if not _refutes(refusal):
+                    unrefuted.append(assume)
                 more = _readings(self._testable(refusal.findings), assume) if has_truth else ()
                 queue.extend(reading for reading in more if reading not in queue)
                 continue
@@ -107,7 +109,8 @@ class Search:
                 as_written = found
                 queue += _readings(doubts, assume)
             elif self._was_told(found) and not doubts:
-                rivals = [r for r in waiting if r.keys() == assume.keys() and r != assume]
+                others = (*unrefuted, *waiting)
+                rivals = [r for r in others if r.keys() == assume.keys() and r != assume]
                 return self._against(found, rivals)
         if as_written is not None:
             return as_written
@@ -121,14 +124,21 @@ class Search:
         return [finding for finding in findings if further or finding.code != readings.CODE]
 
     def _against(self, found: Delivery, rivals: list[dict[str, str]]) -> Delivery:
-        """Answers that fit another reading as well have verified neither."""
+        """Answers verify a reading only if they refute its rivals."""
         goal = found.loop.goal
         for assume in rivals:
-            with contextlib.suppress(RefusalError, InputError):
+            name = next(n for n in assume if assume[n] != goal.options.assume[n])
+            flag = f"--assume '{name}={assume[name]}'"
+            try:
                 self._try_strategies(goal.request, replace(goal.options, assume=assume))
-                name = next(n for n in assume if assume[n] != goal.options.assume[n])
-                reason = f"the true answers also fit --assume '{name}={assume[name]}'"
-                break
+                reason = f"the true answers also fit {flag}"
+            except InputError:
+                continue
+            except RefusalError as refusal:
+                if _refutes(refusal):
+                    continue
+                reason = f"the true answers may also fit {flag}, which cannot be repaired"
+            break
         else:
             return found
         if goal.options.require:
@@ -216,6 +226,11 @@ def _check(loop: PassLoop, candidate: Candidate) -> tuple[tuple[Axis, ...], list
                 picker=candidate.picker,
                 needs_rows=candidate.needs_rows,
             )
+
+
+def _refutes(refusal: RefusalError) -> bool:
+    """Whether the reading was built and failed. One that cannot be built may still be true."""
+    return any(finding.code == failures.CODE for finding in refusal.findings)
 
 
 def _in_doubt(suspect: Finding, found: Delivery) -> bool:

@@ -11,9 +11,11 @@ from onnxfix._verify.runtime import RunError
 
 NO_CHECKS = "--no-verify goes on without running the model"
 
+CODE = "check-failed"
+
 
 def check_failed(node: ir.Node | None, message: str, advice: str = REPORT_IT) -> Finding:
-    return refused("check-failed", node, message, advice)
+    return refused(CODE, node, message, advice)
 
 
 def outside_limits(node: ir.Node | None, message: str) -> RefusalError:

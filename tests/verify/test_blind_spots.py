@@ -183,3 +183,32 @@ def test_rows_that_meet_in_a_minus_one_may_have_been_a_single_row(perm, to, axis
         ).evidence
         == level
     )
+
+
+def forgetful(height=1, width=40):
+    """Each line of an image goes through an LSTM, whose last state has forgotten its start."""
+    body = """lines = Reshape(x, merged)  steps = Transpose<perm=[1,0,2]>(lines)
+        all, last = LSTM<hidden_size=2>(steps, w, r, "", "", start, start)
+        lined = Reshape(last, flat)  y = Gather<axis=1>(lined, end)"""
+    return graph(
+        [1, height, width, 6],
+        body,
+        merged=[height, width, 6],
+        w=weights(1, 8, 6) / 4,
+        r=weights(1, 8, 2) / 4,
+        start=np.tile(weights(1, 1, 2), (1, height, 1)),
+        flat=[1, 2 * height],
+        end=np.array(2 * height - 1),
+    )
+
+
+def test_an_answer_does_not_refute_a_reading_that_cannot_be_repaired():
+    x = weights(1, 5, 47, 6)
+    report = onnxfix.repair_with_report(
+        forgetful(),
+        shapes={"x": [1, "height", "width", 6]},
+        inputs={"x": x},
+        expect={"y": run(forgetful(5, 47), {"x": x})[0]},
+    )[1]
+    assert [axis.evidence for axis in report.axes] == ["inferred", "inferred"]
+    assert "cannot be repaired" in report.axes[0].reason
