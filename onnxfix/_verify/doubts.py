@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxfix._findings import suspects
 from onnxfix._graphs import label
 from onnxfix._results import Finding
-from onnxfix._shapes.analysis import Origin, ShapeAnalysis
+from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.baked_axes import pins_of
 from onnxfix._shapes.ops import padding, pieces, resize, trimming
 from onnxfix._sizes.algebra import Size
@@ -47,10 +47,9 @@ def doubt(exam: Exam, name: str, taken: Iterable[Mapping[str, int]]) -> str | No
     """Why only a true answer can verify the axis. `taken` is from `maybe_traced`."""
     for finding in (f for f in suspects(exam.candidate.findings) if name in f.axes):
         return f"{finding.node} is suspect"
-    axis, analysis = exam.request.axes[name], exam.analysis
-    outputs = analysis.model.graph.outputs
-    if axis.needs_work and all(analysis.tensors[v].origin is Origin.CONSTANT for v in outputs):
-        return "every output is a constant"
+    if not exam.data_outputs:
+        return "no output rests on the data"
+    axis = exam.request.axes[name]
     if name != exam.request.batch:
         return None
     for sizes in (s for s in taken if axis.baked and s.get(name, axis.size) != axis.size):

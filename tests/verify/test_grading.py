@@ -239,13 +239,30 @@ def test_a_lone_column_is_taken_as_flattened_rows_and_left_in_doubt():
     assert report.axes[0].evidence == "inferred"
 
 
-def test_a_model_whose_outputs_were_folded_to_constants_is_not_verified():
-    assert (
-        axis_of(
-            graph([2, 3], "y = Identity(c)", c=weights(2, 3)), shapes={"x": ["batch", 3]}
-        ).evidence
-        == "inferred"
-    )
+@pytest.mark.parametrize(("declared", "rows"), [(2, 2), (1, 1), ("batch", 1)])
+def test_a_model_whose_outputs_were_folded_to_constants_is_not_verified(declared, rows):
+    model = graph([declared, 3], "y = Identity(c)", f"float[{rows},3] y", c=weights(rows, 3))
+    axis = axis_of(model, **BATCH)
+    assert axis.evidence == "inferred"
+    assert "no output rests on the data" in axis.reason
+
+
+def test_a_true_answer_verifies_outputs_that_ignore_the_data():
+    model = graph([1, 3], "y = Identity(c)", c=weights(1, 3))
+
+    def repeated(arrays):
+        return np.tile(weights(1, 3), (len(arrays["x"]), 1))
+
+    fixed, report = onnxfix.repair_with_report(model, reference=repeated, **BATCH)
+    assert report.axes[0].evidence == "verified"
+    arrays = {"x": weights(11, 3)}
+    np.testing.assert_array_equal(run(fixed, arrays)[0], repeated(arrays))
+
+
+def test_a_constant_output_beside_another_leaves_the_batch_verified():
+    outputs = "float[batch,3] y, float[1,3] z"
+    model = graph(["batch", 3], "y = Relu(x)  z = Identity(c)", outputs, c=weights(1, 3))
+    assert axis_of(model).evidence == "verified"
 
 
 def test_a_hidden_division_by_a_length_of_one_is_not_verified():
