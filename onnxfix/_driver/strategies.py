@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.survey import Survey, UnknownTraceError
 from onnxfix._findings import RefusalError
+from onnxfix._options import Multiple
 from onnxfix._passes import PASSES, Stage, function_bodies
 from onnxfix._passes.looped_batch import ragged_outputs
 from onnxfix._shapes import roles
@@ -156,7 +157,24 @@ def _free_others(loop: PassLoop, survey: Survey) -> tuple[Request, ir.Node | Non
         picker = roles.picker(analysis, analysis.reading.binding.symbols[request.batch or ""])
         loop.goal = replace(loop.goal, batch_outputs=axes)
     _free(loop, survey, one_group := request.at_traced_batch())
+    if request.sizes[request.batch or ""] == 1:
+        loop.goal = replace(loop.goal, batch_outputs=dict(_declared_axes(loop, one_group)))
     return one_group, picker
+
+
+def _declared_axes(loop: PassLoop, one_row: Request) -> Iterator[tuple[str, int]]:
+    """The outputs that are said to have the batch on an axis of size 1, and that axis.
+
+    A first axis is often called the batch without looking, so that says nothing.
+    """
+    request = loop.goal.request
+    batch = Multiple(request.batch or "")
+    for value in loop.model.graph.outputs:
+        terms = request.outputs.get(name := value.name or "", ())
+        if terms.count(batch) == 1 and (axis := terms.index(batch)):
+            row = loop.job.analyse(loop.model, one_row).sizes(value) or ()
+            if len(row) == len(terms) and row[axis] == 1:
+                yield name, axis
 
 
 def finish(loop: PassLoop, unbatched: ir.Model | None = None) -> Candidate:

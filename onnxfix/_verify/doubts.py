@@ -56,7 +56,7 @@ def doubt(exam: Exam, name: str, taken: Iterable[Mapping[str, int]]) -> str | No
         return f"the model may have been traced at {where(dict(sizes))}"
     for finding in (f for f in exam.candidate.findings if _guesses_the_rows(exam, f, name)):
         return f"another piece of {finding.node} may hold the rows"
-    return _other_layout(exam, name) if axis.traced == 1 and not axis.declared else None
+    return _other_layout(exam, name) if axis.traced == 1 and axis.needs_work else None
 
 
 def fillings(analysis: ShapeAnalysis) -> Iterator[tuple[Size, int]]:
@@ -124,11 +124,14 @@ def _other_layout(exam: Exam, name: str) -> str | None:
     shapes = {v.name: shape for v in analysis.model.graph.outputs if (shape := analysis.sizes(v))}
     # A view that ends the graph shows that the layout was changed, and not how.
     viewed = {v.name for v in analysis.model.graph.outputs if _only_moves_ones(analysis, v, batch)}
+    declared = {v.name: axis for v, axis, size in analysis.output_demands() if size == batch}
     inputs = [[dim.size for dim in shape or ()] for shape in exam.binding.inputs.values()]
     is_usual = any(node.op_type in RECURRENT for node in analysis.nodes) or any(
         _stands_behind_ones(shape, batch) for shape in inputs
     )
     for output, shape in shapes.items():
+        if output in declared and shape[declared[output]] == batch:
+            continue
         first, last = shape[0], shape[-1]
         if (first, last) == (1, batch) or (_stands_behind_ones(shape, batch) and not is_usual):
             return f"an earlier axis of {output!r} may be the batch"

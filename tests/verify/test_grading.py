@@ -287,6 +287,26 @@ def test_an_axis_that_is_padded_to_a_fixed_length_stops_there():
         run(fixed, {"x": weights(2, 9)})
 
 
+@pytest.mark.parametrize(
+    ("flat", "to", "said", "level", "shape"),
+    [
+        (8, [-1, 1], "?,?", "inferred", (40, 1)),
+        (8, [-1, 1], "8,batch", "verified", (8, 5)),
+        (-1, [-1, 1], "?,?", "verified", (40, 1)),  # healthy, so the graph itself puts it there
+        (8, [1, 1, 8], "?,?,?", "verified", (5, 1, 8)),
+        (8, [1, 1, 8], "1,batch,8", "verified", (1, 5, 8)),
+    ],
+)
+def test_a_declared_batch_may_be_misplaced_unless_an_output_names_it(flat, to, said, level, shape):
+    body = "f = Reshape(x, flat)  n = Neg(f)  y = Reshape(n, to)"
+    model = graph(["batch", 8], body, f"float[{said}] y", flat=[flat], to=to)
+    fixed, report = onnxfix.repair_with_report(model)
+    assert report.axes[0].evidence == level
+    x = weights(5, 8)
+    expected = -x.T if said == "8,batch" else -x.reshape(shape)
+    np.testing.assert_array_equal(run(fixed, {"x": x})[0], expected)
+
+
 def test_an_answer_at_sizes_that_the_baked_original_takes_verifies_nothing():
     body = """s = Slice(x, zero, four, one)  t = Transpose<perm=[2,1,0]>(s)  f = Reshape(t, flat)
         u = Transpose(f)  y = Reshape(u, rows)"""
