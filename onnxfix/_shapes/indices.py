@@ -25,10 +25,14 @@ def index_uses(analysis: ShapeAnalysis) -> IndexUses:
     return uses
 
 
-def strides(dim: Dim) -> list[Size]:
-    """The varying distances between neighbours along the factors of a flattened axis."""
+def strides(dim: Dim, count: Size | None = None) -> list[Size]:
+    """The varying distances between neighbours along the factors of a flattened axis.
+
+    One that was 1 at export is among them only if `count` steps of it span the axis.
+    """
     inner = (product(f.size for f in dim.factors[k:]) for k in range(1, len(dim.factors)))
-    return [size for size in inner if size.number is None and size.traced > 1]
+    varying = (size for size in inner if size.number is None)
+    return [s for s in varying if s.traced > 1 or (count is not None and count * s == dim.size)]
 
 
 def caches(analysis: ShapeAnalysis) -> list[tuple[Size, Size]]:

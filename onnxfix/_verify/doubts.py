@@ -126,13 +126,13 @@ def _other_layout(exam: Exam, name: str) -> str | None:
     viewed = {v.name for v in analysis.model.graph.outputs if _only_moves_ones(analysis, v, batch)}
     declared = {v.name: axis for v, axis, size in analysis.output_demands() if size == batch}
     inputs = [[dim.size for dim in shape or ()] for shape in exam.binding.inputs.values()]
-    is_usual = any(node.op_type in RECURRENT for node in analysis.nodes) or any(
-        _stands_behind_ones(shape, batch) for shape in inputs
-    )
+    recurs = any(node.op_type in RECURRENT for node in analysis.nodes)
+    like_input = any(_stands_behind_ones(shape, batch) for shape in inputs)
     for output, shape in shapes.items():
         if output in declared and shape[declared[output]] == batch:
             continue
         first, last = shape[0], shape[-1]
+        is_usual = like_input or (recurs and len(shape) == 3 and shape[1] == batch)
         if (first, last) == (1, batch) or (_stands_behind_ones(shape, batch) and not is_usual):
             return f"an earlier axis of {output!r} may be the batch"
         if output in viewed:

@@ -66,7 +66,8 @@ class Prober:
 
         def dullness(size: int) -> tuple[bool, ...]:
             multiple = traced is not None and traced > 1 and size % traced == 0
-            return size == traced, multiple, size in others
+            lone = size == 1 and name == self.request.batch
+            return lone, size == traced, multiple, size in others
 
         options = list(itertools.islice(self.fitting(sizes, name, target), 1 if target == 1 else 5))
         return sizes | {name: min(options, key=dullness, default=sizes[name])}

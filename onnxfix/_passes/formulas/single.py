@@ -33,7 +33,7 @@ from onnxfix._shapes.analysis import Shape, ShapeAnalysis
 from onnxfix._shapes.indices import caches, strides
 from onnxfix._shapes.ops.rolling import shifts
 from onnxfix._shapes.roles import overlap_add_behind
-from onnxfix._sizes.algebra import Kind, Size
+from onnxfix._sizes.algebra import Kind, Size, product
 from onnxfix._sizes.dims import Dim
 
 PRODUCTS = ("MatMul", "Gemm", "Einsum")
@@ -164,7 +164,8 @@ def _formula(use: Use, grid: np.ndarray, axes: dict[int, Size]) -> Expr | None:
         return None  # distances that index a learned table may be bucketed further out
 
     def stride(step: int) -> Size | None:
-        return next((s for dim in use.indexed for s in strides(dim) if s.traced == step), None)
+        found = (s for dim in use.indexed for s in strides(dim, product(axes.values())))
+        return next((size for size in found if size.traced == step), None)
 
     def start(first: int) -> Size | None:
         pasts = [past for past, _ in caches(use.analysis)]

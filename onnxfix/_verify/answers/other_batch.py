@@ -50,10 +50,16 @@ def compare(exam: Exam, runs: list[Run]) -> list[Comparison]:
         doubled = exam.prober.at(exam.request.sizes, check.batch, 2 * check.group)
         runs = [*filter(None, [run_at(exam, doubled)]), *runs]
     # A single row tells only what other rows have shown to vary, so it comes last.
-    usable = (run for run in runs if run.sizes.get(check.batch))
-    return [
-        c for run in sorted(usable, key=lambda r: r.sizes[check.batch] == 1) for c in check.at(run)
-    ]
+    usable = [run for run in runs if run.sizes.get(check.batch)]
+    usable.sort(key=lambda run: run.sizes[check.batch] == 1)
+    found = [c for run in usable if check.suits_original(run) for c in check.at(run)]
+    # Rows that the original keeps apart must stay apart at other lengths, where only the model
+    # itself can show it. That refutes, and never verifies.
+    is_apart = found and not meeting and not any(c.against for c in found)
+    for run in usable if is_apart or exam.candidate.unbatched else ():
+        if not check.suits_original(run):
+            check.at(run)
+    return found
 
 
 def _meeting(exam: Exam, batch: str) -> set[How] | None:
@@ -133,16 +139,16 @@ class _Check:
         # Where each operator was batched by its rule, no threshold can hide rows that meet.
         self.enlivened = exam.candidate.unbatched is not None and self.group == 1
 
+    def suits_original(self, run: Run) -> bool:
+        others = (name for name in run.sizes if name != self.batch)
+        traced = self.exam.request.sizes
+        return not self.exam.candidate.edited or all(run.sizes[n] == traced[n] for n in others)
+
     def at(self, run: Run) -> list[Comparison]:
         exam, candidate, count = self.exam, self.exam.candidate, run.sizes[self.batch]
-        others = (name for name in run.sizes if name != self.batch)
-        original = not candidate.edited or all(
-            run.sizes[n] == exam.request.sizes[n] for n in others
-        )
-        if (count == self.group and (count == 1 or self.meeting)) or not (
-            original or candidate.unbatched
-        ):
+        if count == self.group and (count == 1 or self.meeting):
             return []
+        original = self.suits_original(run)
         staged = (
             exam.baseline.staged
             if original
@@ -317,7 +323,8 @@ class _Check:
         """Refuse the candidate, unless it only keeps what the original does with its rows."""
         candidate, count = self.exam.candidate, run.sizes[self.batch]
         as_declared = not candidate.edited and self.axis.declared
-        if as_declared or (candidate.unbatched is None and self._original_couples(rows, outcome)):
+        may_couple = candidate.unbatched is None and self.suits_original(run)
+        if as_declared or (may_couple and self._original_couples(rows, outcome)):
             doubt = "a row's answer depends on the other rows or on its place"
             return [
                 Comparison(Answer.ROWS, self.source, {self.batch: count}, frozenset(), doubt, True)

@@ -1,0 +1,49 @@
+"""A batch and a length that are each right alone must be right together."""
+
+import numpy as np
+import pytest
+
+import onnxfix
+from onnxfix._passes.formulas import single
+from onnxfix._shapes.indices import strides
+from tests.helpers import assert_answers, evidence, graph, refusal, weights
+
+BOTH = {"shapes": {"x": ["batch", "seq", 5], "at": ["batch"]}}
+AT_TWO = {**BOTH, "assume": {"unit-axis": "axis0", "ambiguous-cut": "start"}}
+
+
+def pick_per_row(seq):
+    """`x[:, 1:][arange(batch), at]`, with the offsets of two rows folded."""
+    body = """s = Slice(x, one, end, one)  f = Reshape(s, flat)
+        i = Add(at, offsets)  y = Gather(f, i)"""
+    stored = {"one": [1], "end": [2**62], "flat": [2 * (seq - 1), 5], "offsets": [0, seq - 1]}
+    return graph(f"float[2,{seq},5] x, int64[2] at", body, "float[2,5] y", **stored)
+
+
+@pytest.mark.parametrize(("seq", "options"), [(2, AT_TWO), (8, BOTH)])
+def test_offsets_follow_the_length_of_a_row_even_if_that_was_one(seq, options):
+    x, at = weights(4, 11, 5), np.array([3, 0, 9, 5])
+    fixed = onnxfix.repair(pick_per_row(seq), **options)
+    assert_answers(fixed, {"x": x, "at": at}, [x[np.arange(4), at + 1]])
+
+
+def test_rows_that_mix_only_at_another_length_are_refused(monkeypatch):
+    monkeypatch.setattr(single, "strides", lambda dim, count: strides(dim))
+    finding = refusal(pick_per_row(2), **AT_TWO)[0]
+    assert finding.code == "check-failed"
+    assert "rows mix" in finding.message
+
+
+def test_positions_that_go_through_all_rows_keep_their_step_of_one():
+    body = "f = Reshape(x, flat)  y = Gather(f, at)"
+    model = graph([2, 7, 5], body, flat=[14, 5], at=np.arange(14))
+    fixed, x = onnxfix.repair(model, shapes={"x": ["batch", "seq", 5]}), weights(4, 11, 5)
+    assert_answers(fixed, {"x": x}, [x.reshape(44, 5)])
+
+
+@pytest.mark.parametrize(("results", "level"), [("y", "inferred"), ("all, y", "verified")])
+def test_only_the_state_of_a_recurrence_is_known_to_have_the_batch_behind_a_one(results, level):
+    body = f"t = Transpose<perm=[1,0,2]>(x)  {results} = RNN<hidden_size=2>(t, w, r)"
+    model = graph([1, 3, 4], body, w=weights(1, 2, 4), r=weights(1, 2, 2))
+    report = onnxfix.repair_with_report(model, shapes={"x": {0: "batch"}})[1]
+    assert evidence(report) == {"batch": level}
