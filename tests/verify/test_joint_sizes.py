@@ -6,6 +6,7 @@ import pytest
 import onnxfix
 from onnxfix._passes.formulas import single
 from onnxfix._shapes.indices import strides
+from onnxfix._verify.runtime import Runtime
 from tests.helpers import assert_answers, evidence, graph, refusal, weights
 
 BOTH = {"shapes": {"x": ["batch", "seq", 5], "at": ["batch"]}}
@@ -32,6 +33,23 @@ def test_rows_that_mix_only_at_another_length_are_refused(monkeypatch):
     finding = refusal(pick_per_row(2), **AT_TWO)[0]
     assert finding.code == "check-failed"
     assert "rows mix" in finding.message
+
+
+def test_a_rounding_error_that_the_model_magnifies_is_no_sign_of_mixed_rows(monkeypatch):
+    def rounded_otherwise(feed):
+        x = feed["x"]
+        is_repeated_row = len(x) == 2 and x.shape[1] != 7 and np.array_equal(*x)
+        return {"x": np.nextafter(x, 9)} if is_repeated_row else feed
+
+    def run(self, model, feeds, **options):
+        return usual(self, model, list(map(rounded_otherwise, feeds)), **options)
+
+    usual = Runtime.run
+    monkeypatch.setattr(Runtime, "run", run)
+    body = "r = Reshape(x, to)  m = Mul(r, gain)  y = Sin(m)"
+    model = graph([2, 7, 5], body, to=[2, 35], gain=2.0**20)
+    fixed, x = onnxfix.repair(model, shapes={"x": ["batch", "seq", 5]}), weights(4, 11, 5)
+    assert_answers(fixed, {"x": x}, [np.sin(x.reshape(4, 55).astype(float) * 2**20)], 1e-2)
 
 
 def test_positions_that_go_through_all_rows_keep_their_step_of_one():

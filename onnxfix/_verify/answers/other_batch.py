@@ -165,7 +165,8 @@ class _Check:
             except RunError:
                 continue
             found, first = outcome.difference, first or outcome
-            if found and feed is not run.feed and exam.is_unstable(staged, outcome.shares[0].feed):
+            is_optional = feed is not run.feed or not (original or candidate.unbatched)
+            if found and is_optional and exam.is_unstable(staged, outcome.shares[0].feed):
                 continue
             if found and found.certain:
                 return self._contradicted(rows, run, outcome, found.why)
