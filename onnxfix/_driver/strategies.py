@@ -13,6 +13,7 @@ from onnxfix._findings import RefusalError
 from onnxfix._options import Multiple
 from onnxfix._passes import PASSES, Stage, function_bodies
 from onnxfix._passes.looped_batch import ragged_outputs
+from onnxfix._passes.stale_annotation import MADE_UP
 from onnxfix._shapes import roles
 from onnxfix._shapes.facts import EndsThenStarts
 from onnxfix._shapes.request import Request
@@ -165,16 +166,24 @@ def _free_others(loop: PassLoop, survey: Survey) -> tuple[Request, ir.Node | Non
 def _declared_axes(loop: PassLoop, one_row: Request) -> Iterator[tuple[str, int]]:
     """The outputs that are said to have the batch on an axis of size 1, and that axis.
 
+    Any name for such an axis says so, as no other free axis gives a plain 1.
     A first axis is often called the batch without looking, so that says nothing.
     """
     request = loop.goal.request
     batch = Multiple(request.batch or "")
     for value in loop.model.graph.outputs:
         terms = request.outputs.get(name := value.name or "", ())
-        if terms.count(batch) == 1 and (axis := terms.index(batch)):
+        dims = loop.goal.declared_outputs.get(name) or ()
+        said = [axis for axis, term in enumerate(terms) if term == batch] or [
+            axis
+            for axis, dim in enumerate(dims)
+            if isinstance(dim, str) and not MADE_UP.fullmatch(dim)
+        ]
+        if any(said):
             row = loop.job.analyse(loop.model, one_row).sizes(value) or ()
-            if len(row) == len(terms) and row[axis] == 1:
-                yield name, axis
+            ones = [axis for axis in said if len(row) == len(terms or dims) and row[axis] == 1]
+            if len(ones) == 1 and ones[0]:
+                yield name, ones[0]
 
 
 def finish(loop: PassLoop, unbatched: ir.Model | None = None) -> Candidate:

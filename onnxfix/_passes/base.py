@@ -32,7 +32,7 @@ class Goal:
     ]  # the inputs that have one, with the nodes that read them
     suspects: Sequence[Finding] = ()  # that the survey left open
     disputed: frozenset[str] = frozenset()  # outputs whose declared shape a suspect contradicts
-    # The batch axis of each output, where the batch was traced above 1 and the rows are batched.
+    # The batch axis of the outputs for which a trace above 1 shows it, or a declaration says it.
     batch_outputs: Mapping[str, int] = field(default_factory=dict)
 
 

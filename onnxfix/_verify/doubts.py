@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-
-import onnx_ir as ir
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from onnxfix._findings import suspects
 from onnxfix._graphs import label
+from onnxfix._passes import size_in_scalar
 from onnxfix._results import Finding
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.baked_axes import pins_of
 from onnxfix._shapes.ops import padding, pieces, resize, trimming
-from onnxfix._sizes.algebra import Size
+from onnxfix._sizes.algebra import Pair, Size
 from onnxfix._sizes.limits import holds
+from onnxfix._verify import output_doubts
 from onnxfix._verify.evidence import Answer, Comparison
 from onnxfix._verify.exam import Exam, where
 
-Shape = Sequence[Size]
 LARGEST_BLOCK = 1024
 NEARBY = 256  # sizes among which two readings of one size must part, if they ever do
-RECURRENT = ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM")  # their states have the batch second
 
 
 def maybe_traced(exam: Exam, comparisons: Iterable[Comparison]) -> list[Mapping[str, int]]:
@@ -49,6 +47,8 @@ def doubt(exam: Exam, name: str, taken: Iterable[Mapping[str, int]]) -> str | No
         return f"{finding.node} is suspect"
     if not exam.data_outputs:
         return "no output rests on the data"
+    if output := output_doubts.frozen(exam, name):
+        return f"{output!r} rests on no data, and may have followed {name}"
     axis = exam.request.axes[name]
     if name != exam.request.batch:
         return None
@@ -56,7 +56,9 @@ def doubt(exam: Exam, name: str, taken: Iterable[Mapping[str, int]]) -> str | No
         return f"the model may have been traced at {where(dict(sizes))}"
     for finding in (f for f in exam.candidate.findings if _guesses_the_rows(exam, f, name)):
         return f"another piece of {finding.node} may hold the rows"
-    return _other_layout(exam, name) if axis.traced == 1 and axis.needs_work else None
+    if axis.traced == 1 and axis.needs_work:
+        return output_doubts.other_layout(exam, name) or output_doubts.other_order(exam, name)
+    return None
 
 
 def fillings(analysis: ShapeAnalysis) -> Iterator[tuple[Size, int]]:
@@ -69,6 +71,22 @@ def fillings(analysis: ShapeAnalysis) -> Iterator[tuple[Size, int]]:
             added = (new - old).number or 0
             blocks = range(added + 1, min(new.traced, LARGEST_BLOCK) + 1) if added > 0 else ()
             yield from ((old, block) for block in blocks if new.traced % block == 0)
+
+
+def roundings(exam: Exam) -> Iterator[tuple[Size, int]]:
+    """Each division in a guessed scalar or Resize target. The source may round it the other way."""
+    analysis, asked = exam.analysis, (size_in_scalar.CODE, resize.CODE)
+    guessed = {f.node for f in exam.candidate.findings if f.status == "assumed" and f.code in asked}
+    for node in (n for n in analysis.nodes if guessed and label(n) in guessed):
+        operands = [value for value in node.inputs if value is not None]
+        held = (analysis.tensors[value].sizes for value in operands)
+        written = [Size.of(size) for sizes in held if sizes is not None for size in sizes.flat]
+        given = {
+            a for value in operands for size in analysis.sizes(value) or () for a in size.atoms
+        }
+        for atom in {atom for size in written for atom in size.atoms} - given:
+            if isinstance(atom, Pair) and atom.is_floor and atom.right.number:
+                yield atom.left, atom.right.number
 
 
 def beyond_lone_blocks(exam: Exam, name: str) -> Iterator[Callable[[int], bool]]:
@@ -116,45 +134,3 @@ def _guesses_the_rows(exam: Exam, finding: Finding, name: str) -> bool:
     """The rows are compared in the layout that the repair gave them, so any layout would pass."""
     is_told = not exam.job.options.assume.keys().isdisjoint((finding.id, finding.code))
     return finding.code == pieces.CODE and finding.id == f"{finding.node}:{name}" and not is_told
-
-
-def _other_layout(exam: Exam, name: str) -> str | None:
-    """An optimiser may drop a view that only moves axes of size 1, and with it the batch."""
-    analysis, batch = exam.analysis, Size.of(exam.binding.symbols[name])
-    shapes = {v.name: shape for v in analysis.model.graph.outputs if (shape := analysis.sizes(v))}
-    # A view that ends the graph shows that the layout was changed, and not how.
-    viewed = {v.name for v in analysis.model.graph.outputs if _only_moves_ones(analysis, v, batch)}
-    declared = {v.name: axis for v, axis, size in analysis.output_demands() if size == batch}
-    inputs = [[dim.size for dim in shape or ()] for shape in exam.binding.inputs.values()]
-    recurs = any(node.op_type in RECURRENT for node in analysis.nodes)
-    like_input = any(_stands_behind_ones(shape, batch) for shape in inputs)
-    for output, shape in shapes.items():
-        if output in declared and shape[declared[output]] == batch:
-            continue
-        first, last = shape[0], shape[-1]
-        is_usual = like_input or (recurs and len(shape) == 3 and shape[1] == batch)
-        if (first, last) == (1, batch) or (_stands_behind_ones(shape, batch) and not is_usual):
-            return f"an earlier axis of {output!r} may be the batch"
-        if output in viewed:
-            return f"another axis of size 1 in {output!r} may be the batch"
-        others = (other for other in shapes.values() if other is not shape)
-        alone = not any(other[0] == first and 1 not in other for other in others)
-        joined = batch not in shape and any(size.divide(batch) is not None for size in shape)
-        if joined and alone and any(size.traced == 1 for size in shape):
-            return f"an axis of size 1 in {output!r} may be the batch"
-    return None
-
-
-def _only_moves_ones(analysis: ShapeAnalysis, value: ir.Value, batch: Size) -> bool:
-    """Whether a view made the value, kept the traced shape, and had the batch behind a 1."""
-    node = value.producer()
-    if node is None or node.op_type not in ("Reshape", "Transpose"):
-        return False
-    old, new = (analysis.sizes(v) or () for v in (node.inputs[0], value))
-    is_kept = [size.traced for size in old] == [size.traced for size in new]
-    sides = (old, new) if node.op_type == "Reshape" else (new,)  # a Transpose says where it goes
-    return is_kept and any(_stands_behind_ones(shape, batch) for shape in sides)
-
-
-def _stands_behind_ones(shape: Shape, batch: Size) -> bool:
-    return batch in shape and any(size.traced == 1 for size in shape[: shape.index(batch)])

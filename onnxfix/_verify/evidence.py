@@ -46,7 +46,7 @@ class Demands:
     # The graph masks by position, so a window wider than the trace may show at longer sizes only.
     masks: bool = False
     freed: bool = False  # the original took the traced size only
-    # For each strided window whose padding may have been SAME: a size's remainder there, and how
+    # For each stride at which a pad or a guess may round otherwise: a size's remainder, and how
     # many different ones the answers must have.
     remainders: Sequence[tuple[Callable[[int], int], int]] = ()
     # For the axis, and for each size that a stride makes of it: whether a size of the axis moves
@@ -126,7 +126,7 @@ def _gap(name: str, traced: int, demands: Demands, counted: list[Comparison]) ->
     for remainder, needed in demands.remainders:
         known = sizes if demands.maybe_traced is None else [traced, *sizes]
         if len(set(map(remainder, known))) < needed:
-            return "padding may depend on the remainder by a stride, and not each has an answer"
+            return "a size may depend on the remainder by a stride, and not each has an answer"
     if not all(any(map(moves, sizes)) for moves in demands.moves):
         return "in every answer it is, or a stride rounds it to, 1 or what it was at export"
     for node, differs in demands.guesses:

@@ -132,10 +132,11 @@ def _exports_show_mask(exam: Exam, name: str) -> bool:
 
 
 def _remainders(exam: Exam, name: str) -> Iterator[tuple[Callable[[int], int], int]]:
-    """The remainders that padding may depend on, each with how many the answers must have."""
+    """The remainders that a size may depend on, each with how many the answers must have."""
     symbol, single = exam.binding.symbols[name], not exam.job.exports
     fills = single and exam.request.axes[name].needs_work
     needed = dict.fromkeys(doubts.fillings(exam.analysis) if fills else (), 2)
+    needed |= dict.fromkeys(doubts.roundings(exam), 2)
     for size, stride in doubtful_sizes(exam.analysis):
         needed[size, stride] = stride if stride <= SMALL_STRIDE and single else 2
     for (size, stride), count in needed.items():

@@ -102,7 +102,8 @@ class Batcher:
         if value not in self.placement.wanted:
             if value in self.placement.batched:  # a Loop has joined its rows
                 return ref(value)
-            if (axis := self.placement.restored_axis(value)) is not None and not self.grouped:
+            axis = self.outputs.get(value, self.placement.restored_axis(value))
+            if axis is not None and not self.grouped:
                 return self.in_layout(value, Layout(axis))
             row, is_input = self.analysis.sizes(value), value.is_graph_input()
             shared = self.grouped or is_input or self.analysis.tensors[value].origin is Origin.DATA

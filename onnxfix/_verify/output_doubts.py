@@ -1,0 +1,88 @@
+"""Shapes and orders of the outputs that the source may have had, and the original cannot show."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from onnxfix._graphs import downstream, label
+from onnxfix._shapes import roles
+from onnxfix._shapes.analysis import ShapeAnalysis
+from onnxfix._sizes.algebra import Size
+from onnxfix._verify.exam import Exam
+
+Shape = Sequence[Size]
+RECURRENT = ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM")  # their states have the batch second
+
+
+def frozen(exam: Exam, name: str) -> str | None:
+    """An output that rests on no data, and keeps a size that may have been this axis."""
+    analysis, axis, symbol = exam.analysis, exam.request.axes[name], exam.binding.symbols[name]
+    of_data = roles.outputs_of_data(analysis.model)
+    declared = {v for v, _, size in analysis.output_demands() if symbol in size.symbols}
+    for value in (v for v in analysis.model.graph.outputs if v not in of_data):
+        shape = analysis.sizes(value) or ()
+        has_traced_size = axis.needs_work and any(size == axis.size for size in shape)
+        if (value in declared or has_traced_size) and not any(symbol in s.symbols for s in shape):
+            return value.name
+    return None
+
+
+def other_order(exam: Exam, name: str) -> str | None:
+    """Rows that were moved to lie one after the other. Left alone, they would take turns."""
+    analysis, batch = exam.analysis, Size.of(exam.binding.symbols[name])
+    moved = {f.node for f in exam.candidate.findings if f.code == "batch-moved" and f.before}
+    for node in (n for n in analysis.nodes if moved and label(n) in moved):
+        joined = [v for v in node.outputs if _joins(analysis.sizes(v) or (), batch)]
+        reached = downstream(analysis.model, joined)
+        for value in (v for v in analysis.model.graph.outputs if v in reached):
+            if _joins(analysis.sizes(value) or (), batch):
+                return f"the rows in {value.name!r} may take turns, from {label(node)} on"
+    return None
+
+
+def _joins(shape: Shape, batch: Size) -> bool:
+    """Whether the batch shares its axis with something else."""
+    return batch not in shape and any(size.divide(batch) is not None for size in shape)
+
+
+def other_layout(exam: Exam, name: str) -> str | None:
+    """An optimiser may drop a view that only moves axes of size 1, and with it the batch."""
+    analysis, batch = exam.analysis, Size.of(exam.binding.symbols[name])
+    shapes = {v.name: shape for v in analysis.model.graph.outputs if (shape := analysis.sizes(v))}
+    # A view that ends the graph shows that the layout was changed, and not how.
+    viewed = {v.name for v in analysis.model.graph.outputs if _only_moves_ones(analysis, v, batch)}
+    declared = {v.name: axis for v, axis, size in analysis.output_demands() if size == batch}
+    inputs = [[dim.size for dim in shape or ()] for shape in exam.binding.inputs.values()]
+    recurs = any(node.op_type in RECURRENT for node in analysis.nodes)
+    like_input = any(_stands_behind_ones(shape, batch) for shape in inputs)
+    for output, shape in shapes.items():
+        if output in declared and shape[declared[output]] == batch:
+            continue
+        first, last = shape[0], shape[-1]
+        is_usual = like_input or (recurs and len(shape) == 3 and shape[1] == batch)
+        if (first, last) == (1, batch) or (_stands_behind_ones(shape, batch) and not is_usual):
+            return f"an earlier axis of {output!r} may be the batch"
+        if output in viewed:
+            return f"another axis of size 1 in {output!r} may be the batch"
+        others = (other for other in shapes.values() if other is not shape)
+        alone = not any(other[0] == first and 1 not in other for other in others)
+        if _joins(shape, batch) and alone and any(size.traced == 1 for size in shape):
+            return f"an axis of size 1 in {output!r} may be the batch"
+    return None
+
+
+def _only_moves_ones(analysis: ShapeAnalysis, value: ir.Value, batch: Size) -> bool:
+    """Whether a view made the value, kept the traced shape, and had the batch behind a 1."""
+    node = value.producer()
+    if node is None or node.op_type not in ("Reshape", "Transpose"):
+        return False
+    old, new = (analysis.sizes(v) or () for v in (node.inputs[0], value))
+    is_kept = [size.traced for size in old] == [size.traced for size in new]
+    sides = (old, new) if node.op_type == "Reshape" else (new,)  # a Transpose says where it goes
+    return is_kept and any(_stands_behind_ones(shape, batch) for shape in sides)
+
+
+def _stands_behind_ones(shape: Shape, batch: Size) -> bool:
+    return batch in shape and any(size.traced == 1 for size in shape[: shape.index(batch)])
