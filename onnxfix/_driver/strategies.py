@@ -166,19 +166,21 @@ def _free_others(loop: PassLoop, survey: Survey) -> tuple[Request, ir.Node | Non
 def _declared_axes(loop: PassLoop, one_row: Request) -> Iterator[tuple[str, int]]:
     """The outputs that are said to have the batch on an axis of size 1, and that axis.
 
-    Any name for such an axis says so, as no other free axis gives a plain 1.
     A first axis is often called the batch without looking, so that says nothing.
     """
     request = loop.goal.request
-    batch = Multiple(request.batch or "")
+    batch = request.batch or ""
+
+    def is_batch(dim: int | str | None) -> bool:
+        """In a static file, another name may be left over from a length that was fixed at 1."""
+        is_named = isinstance(dim, str) and not MADE_UP.fullmatch(dim)
+        return dim == batch or (is_named and request.axes[batch].declared)
+
     for value in loop.model.graph.outputs:
         terms = request.outputs.get(name := value.name or "", ())
         dims = loop.goal.declared_outputs.get(name) or ()
-        said = [axis for axis, term in enumerate(terms) if term == batch] or [
-            axis
-            for axis, dim in enumerate(dims)
-            if isinstance(dim, str) and not MADE_UP.fullmatch(dim)
-        ]
+        said = [axis for axis, term in enumerate(terms) if term == Multiple(batch)]
+        said = said or [axis for axis, dim in enumerate(dims) if is_batch(dim)]
         if any(said):
             row = loop.job.analyse(loop.model, one_row).sizes(value) or ()
             ones = [axis for axis in said if len(row) == len(terms or dims) and row[axis] == 1]

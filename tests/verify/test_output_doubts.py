@@ -45,19 +45,24 @@ def test_a_true_answer_shows_that_a_constant_output_is_meant():
 
 
 def test_a_constant_output_gets_the_batch_where_it_is_declared():
-    fixed = onnxfix.repair(beside_a_constant([1, 12], (2, 1, 8), "2,N,8"), **BATCH)
+    fixed = onnxfix.repair(beside_a_constant([1, 12], (2, 1, 8), "2,batch,8"), **BATCH)
     np.testing.assert_array_equal(run(fixed, {"x": weights(5, 12)})[1], np.ones((2, 5, 8)))
 
 
 @pytest.mark.parametrize(
-    ("said", "shape"), [("1,batch,8", (1, 5, 8)), ("1,N,8", (1, 5, 8)), ("1,unk__3,8", (5, 1, 8))]
+    ("rows", "said", "shape"),
+    [
+        (1, "1,batch,8", (1, 5, 8)),
+        (1, "1,seq,8", (5, 1, 8)),
+        ("batch", "1,N,8", (1, 5, 8)),
+        ("batch", "1,unk__3,8", (5, 1, 8)),
+    ],
 )
-def test_any_real_name_on_an_axis_of_size_one_places_the_batch(said, shape):
-    model = graph([1, 8], "n = Neg(x)  y = Reshape(n, to)", f"float[{said}] y", to=[1, 1, 8])
+def test_a_name_on_an_axis_of_size_one_may_place_the_batch(rows, said, shape):
+    model = graph([rows, 8], "n = Neg(x)  y = Reshape(n, to)", f"float[{said}] y", to=[1, 1, 8])
     x = weights(5, 8)
-    np.testing.assert_array_equal(
-        run(onnxfix.repair(model, **BATCH), {"x": x})[0], -x.reshape(shape)
-    )
+    fixed = onnxfix.repair(model, **BATCH)
+    np.testing.assert_array_equal(run(fixed, {"x": x})[0], -x.reshape(shape))
 
 
 @pytest.mark.parametrize(("axis", "level"), [(0, "verified"), (1, "inferred")])
