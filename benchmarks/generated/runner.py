@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
+from benchmarks._forked import fork_runtimes
+
 from . import asks
 from .choices import Choices
 from .dims import BATCH
@@ -69,6 +71,7 @@ def _worker() -> ProcessPoolExecutor:
 def _set_up() -> None:
     logging.disable(logging.ERROR)
     gc.set_threshold(100_000, 10, 10)  # as the command does
+    fork_runtimes()
 
 
 def _trial(seed: int, mode: str) -> tuple[Outcome, str | None]:

@@ -7,6 +7,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks._arguments import add_filter_option, matches
+from benchmarks._forked import fork_runtimes
 from benchmarks.operators.cases import collect
 from benchmarks.operators.trial import LEFT_OUT, MODES, VERDICTS, trial
 
@@ -23,7 +24,9 @@ def main() -> int:
     if not cases:
         parser.error("no test matches")
     counts: dict[str, Counter[str]] = {}
-    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(
+        args.jobs, multiprocessing.get_context("spawn"), fork_runtimes
+    ) as pool:
         for mode in args.mode or MODES:
             # With one float input, the second mode would repeat the first.
             own = [case for case in cases if mode == "first" or len(case.data(True)) > 1]

@@ -33,6 +33,7 @@ _LARGE = 64 << 20
 _LAUNCH = "import sys; del sys.path[0]; import runpy; runpy.run_path(sys.argv[2], None, '__main__')"
 _WORKER = Path(__file__).absolute().with_name("worker.py")
 _GREETING = "onnxfix worker\n"
+_SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
 
 _OUT_OF_MEMORY = re.compile(
     r"MemoryError|bad_alloc|bad allocation|Failed to allocate memory|Available memory of"
@@ -70,6 +71,18 @@ class RunError(Exception):
         self.cause = next((cause for cause, words in _CAUSES.items() if words in message), None)
 
 
+def _launch(log: IO[bytes]) -> subprocess.Popen[bytes]:
+    paths = os.pathsep.join(path for path in sys.path if isinstance(path, str))
+    return subprocess.Popen(
+        # Run as a script, its folder would come first on the path and hide other modules.
+        [sys.executable, "-c", _LAUNCH, _GREETING, _WORKER],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=log,
+        env={**os.environ, **_SETTINGS, "PYTHONPATH": paths},
+    )
+
+
 class _Child:
     """One worker process and its pipes."""
 
@@ -77,16 +90,7 @@ class _Child:
         self.ready = False
         self._expired = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        paths = os.pathsep.join(path for path in sys.path if isinstance(path, str))
-        settings = {"PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
-        self._process = subprocess.Popen(
-            # Run as a script, its folder would come first on the path and hide other modules.
-            [sys.executable, "-c", _LAUNCH, _GREETING, _WORKER],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env={**os.environ, **settings},
-        )
+        self._process = _launch(self._log)
         self._requests = cast(IO[bytes], self._process.stdin)
         self._replies = cast(IO[bytes], self._process.stdout)
 

@@ -15,6 +15,8 @@ import pytest
 import onnxfix
 from tests.interface.models import assert_dense, dense, endless, files
 
+pytestmark = pytest.mark.launches
+
 # The command, which says on stdout when it has asked its child to run the model.
 ANNOUNCING = """
 import signal, sys

@@ -17,6 +17,8 @@ from onnxfix._errors import InputError
 from onnxfix._verify.runtime import RunError, Runtime
 from tests.helpers import needs_recent
 
+pytestmark = pytest.mark.launches
+
 
 def model(text, ir_version=10, opset=21):
     header = f'<ir_version: {ir_version}, opset_import: ["": {opset}, "ai.onnx.ml": 3]>'

@@ -1,0 +1,15 @@
+"""Most tests fork the runtime's process. Those marked `launches` start it as a user's call does."""
+
+import pytest
+
+from benchmarks._forked import fork_runtimes
+from onnxfix._verify import runtime
+
+LAUNCH = runtime._launch
+
+
+@pytest.fixture(autouse=True, scope="module")
+def launcher(request):
+    runtime._launch = LAUNCH
+    if not request.node.get_closest_marker("launches"):
+        fork_runtimes()
