@@ -66,6 +66,11 @@ class Pair:
     def key(self) -> tuple[Any, ...]:
         return (1, self.is_floor, self.left.key, self.right.key)
 
+    @property
+    def stride(self) -> int | None:
+        """The divisor, if this is a division by a number."""
+        return self.right.number if self.is_floor else None
+
 
 Atom = Symbol | Pair
 Monomial = tuple[Atom, ...]
@@ -216,7 +221,7 @@ class Size:
         rest, divisor = Size({m: c // common for m, c in rest.terms}), divisor // common
         for monomial, c in rest.terms:
             inner = monomial[0] if len(monomial) == 1 and c == 1 else None
-            if isinstance(inner, Pair) and inner.is_floor and inner.right.number:
+            if isinstance(inner, Pair) and inner.stride:
                 others = rest - Size.of(inner)
                 return whole + (inner.left + others * inner.right) // (inner.right * divisor)
         return whole + Size.of(Pair(True, rest, Size.of(divisor)))

@@ -85,8 +85,8 @@ def roundings(exam: Exam) -> Iterator[tuple[Size, int]]:
             a for value in operands for size in analysis.sizes(value) or () for a in size.atoms
         }
         for atom in {atom for size in written for atom in size.atoms} - given:
-            if isinstance(atom, Pair) and atom.is_floor and atom.right.number:
-                yield atom.left, atom.right.number
+            if isinstance(atom, Pair) and atom.stride:
+                yield atom.left, atom.stride
 
 
 def beyond_lone_blocks(exam: Exam, name: str) -> Iterator[Callable[[int], bool]]:

@@ -89,6 +89,11 @@ class Exam:
             found[name] = Role((*old.below, *role.below), role.up_to or old.up_to)
         return replace(sampler, roles=found)
 
+    @functools.cached_property
+    def outputs_without_data(self) -> list[ir.Value]:
+        of_data = set(roles.outputs_of_data(self.analysis.model))
+        return [value for value in self.analysis.model.graph.outputs if value not in of_data]
+
     def feed(self, sizes: Sizes, seed: int = 0, sampler: Sampler | None = None) -> Feed:
         return self.job.feed(self.binding, sizes, seed, sampler or self.sampler)
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnxfix._graphs import downstream, label
-from onnxfix._shapes import roles
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._sizes.algebra import Size
 from onnxfix._verify.exam import Exam
@@ -19,12 +18,11 @@ RECURRENT = ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM")  # their states have t
 def frozen(exam: Exam, name: str) -> str | None:
     """An output that rests on no data, and keeps a size that may have been this axis."""
     analysis, axis, symbol = exam.analysis, exam.request.axes[name], exam.binding.symbols[name]
-    of_data = roles.outputs_of_data(analysis.model)
-    declared = {v for v, _, size in analysis.output_demands() if symbol in size.symbols}
-    for value in (v for v in analysis.model.graph.outputs if v not in of_data):
-        shape = analysis.sizes(value) or ()
+    for value in exam.outputs_without_data:
+        shape, said = analysis.sizes(value) or (), exam.binding.outputs.get(value.name or "", ())
+        is_declared = len(said) == len(shape) and any(s and symbol in s.symbols for s in said)
         has_traced_size = axis.needs_work and any(size == axis.size for size in shape)
-        if (value in declared or has_traced_size) and not any(symbol in s.symbols for s in shape):
+        if (is_declared or has_traced_size) and not any(symbol in s.symbols for s in shape):
             return value.name
     return None
 
@@ -33,12 +31,12 @@ def other_order(exam: Exam, name: str) -> str | None:
     """Rows that were moved to lie one after the other. Left alone, they would take turns."""
     analysis, batch = exam.analysis, Size.of(exam.binding.symbols[name])
     moved = {f.node for f in exam.candidate.findings if f.code == "batch-moved" and f.before}
-    for node in (n for n in analysis.nodes if moved and label(n) in moved):
+    flat = [v for v in analysis.model.graph.outputs if _joins(analysis.sizes(v) or (), batch)]
+    for node in (n for n in analysis.nodes if flat and label(n) in moved):
         joined = [v for v in node.outputs if _joins(analysis.sizes(v) or (), batch)]
-        reached = downstream(analysis.model, joined)
-        for value in (v for v in analysis.model.graph.outputs if v in reached):
-            if _joins(analysis.sizes(value) or (), batch):
-                return f"the rows in {value.name!r} may take turns, from {label(node)} on"
+        reached = downstream(analysis.model, joined) if joined else set()
+        for value in (v for v in flat if v in reached):
+            return f"the rows in {value.name!r} may take turns, from {label(node)} on"
     return None
 
 

@@ -158,7 +158,7 @@ class Prober:
         """The divisions by a stride in the sizes of tensors that follow this axis alone."""
         symbol = self.analysis.reading.binding.symbols[name]
         atoms = {atom for size in self._sizes for atom in size.atoms if isinstance(atom, Pair)}
-        found = (a for a in atoms if a.is_floor and a.right.number and a.left.symbols == (symbol,))
+        found = (a for a in atoms if a.stride and a.left.symbols == (symbol,))
         return sorted(found, key=lambda pair: pair.key)
 
     def count_remainders(self, name: str, size: Size, stride: int) -> int:
