@@ -12,6 +12,8 @@ from onnxfix._driver.survey import Survey, UnknownTraceError
 from onnxfix._findings import RefusalError
 from onnxfix._options import Multiple
 from onnxfix._passes import PASSES, Stage, function_bodies
+from onnxfix._passes.batch import squeezed
+from onnxfix._passes.batch.layouts import LIFTED
 from onnxfix._passes.looped_batch import ragged_outputs
 from onnxfix._passes.stale_annotation import MADE_UP
 from onnxfix._shapes import roles
@@ -159,7 +161,9 @@ def _free_others(loop: PassLoop, survey: Survey) -> tuple[Request, ir.Node | Non
         loop.goal = replace(loop.goal, batch_outputs=axes)
     _free(loop, survey, one_group := request.at_traced_batch())
     if request.sizes[request.batch or ""] == 1:
-        loop.goal = replace(loop.goal, batch_outputs=dict(_declared_axes(loop, one_group)))
+        lost = squeezed.outputs(loop.job.analyse(loop.model, one_group), request.batch_axes)
+        axes = {v.name or "": LIFTED.axis for v in lost if v.name not in request.required}
+        loop.goal = replace(loop.goal, batch_outputs=axes | dict(_declared_axes(loop, one_group)))
     return one_group, picker
 
 

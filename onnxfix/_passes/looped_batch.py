@@ -13,11 +13,11 @@ import onnx_ir as ir
 
 from onnxfix._graphs import key, with_bodies
 from onnxfix._passes.base import Context, Pass
-from onnxfix._passes.batch import layouts
+from onnxfix._passes.batch import layouts, squeezed
 from onnxfix._passes.batch.looping import ROW_SUFFIX, Part, Rows, loop_over
 from onnxfix._passes.batch.obstacles import looped_parts
 from onnxfix._passes.batch.placement import no_batch_rule
-from onnxfix._passes.batch.rows import Batcher, declare_as_vectors
+from onnxfix._passes.batch.rows import Batcher
 from onnxfix._results import Finding
 from onnxfix._rewrite.edits import Rewrite
 from onnxfix._rewrite.expr import Expr, call, ref, sizes
@@ -56,7 +56,7 @@ def plan_parts(context: Context) -> Rewrite:
     analysis, axes, batch = context.analysis, context.goal.request.batch_axes, _batch(context)
     groups = looped_parts(analysis, [v for v in context.model.graph.inputs if v.name in axes])
     looped = {inner for nodes in groups for node in nodes for inner in with_bodies(node)}
-    batcher = Batcher(analysis, batch, axes, {}, looped)
+    batcher = Batcher(analysis, batch, axes, context.goal.batch_outputs, looped)
     rewrite, ragged, parts = batcher.run(), _joinable_outputs(analysis), []
     for name, nodes in zip(_names(context.model), groups, strict=False):
         inside = dict.fromkeys(inner for node in nodes for inner in with_bodies(node))
@@ -85,17 +85,21 @@ def plan(context: Context) -> Rewrite:
     rewrite.findings.append(_finding(part.name, "the model", ragged))
     stacked = {v: analysis.sizes(v) or () for v in graph.outputs if v.name not in ragged}
     stacked = {value: row for value, row in stacked.items() if value.producer() is not None}
+    longer = {}
     for value, row in stacked.items():
         expr: Expr = ref(value)
         layout = layouts.for_output(row, stacked.values())
         if (axis := goal.batch_outputs.get(value.name or "")) is not None:
-            expr, layout = call("Gather", expr, sizes([0]), axis=axis + 1), layouts.Layout(axis)
-            row = (*row[:axis], Size.of(1), *row[axis + 1 :])
-        if layout != layouts.LIFTED:
+            layout = layouts.Layout(axis)
+        if layout == layouts.LIFTED:
+            longer[value] = row
+        else:
+            if axis is not None:
+                expr = call("Gather", expr, sizes([0]), axis=axis + 1)
+                row = (*row[:axis], Size.of(1), *row[axis + 1 :])
             port = ("", "", graph.outputs.index(value))
             rewrite.outputs[port] = layouts.convert(expr, row, layouts.LIFTED, layout, batch)
-    scalars = [value.name for value, row in stacked.items() if not row]
-    rewrite.transform = functools.partial(declare_as_vectors, scalars)
+    squeezed.add_first_axis(rewrite, longer, batch)
     return rewrite
 
 

@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxfix._findings import RefusalError
@@ -18,6 +16,7 @@ from onnxfix._verify import ties
 from onnxfix._verify.diverge import first_divergence
 from onnxfix._verify.failures import blamed, cannot_run
 from onnxfix._verify.job import Job
+from onnxfix._verify.rows import as_row
 from onnxfix._verify.runner import Feed, Outputs, StagedModel, same_feed
 from onnxfix._verify.runtime import RunError
 
@@ -89,13 +88,13 @@ class BaselineRun:
                 got = runner.run(staged, feed)
             except RunError as error:
                 return Verdict(self.name, str(error), blamed(model, error))
-            why = runner.tolerance.first(staged.names, got, list(map(_as_row, outputs, got)))
+            why = runner.tolerance.first(staged.names, got, list(map(as_row, outputs, got)))
             if why and (
                 tied := ties.with_same_choices(
                     runner, model, feed, self.staged.model, [ties.Share(feed)]
                 )
             ):
-                why = runner.tolerance.first(staged.names, got, list(map(_as_row, tied[0], got)))
+                why = runner.tolerance.first(staged.names, got, list(map(as_row, tied[0], got)))
             if why:
                 analysis = job.analyse(self.staged.model, self.request)
                 node = first_divergence(runner, analysis, model, feed, [feed])
@@ -196,12 +195,3 @@ def _upstream(model: ir.Model, altered: Collection[str]) -> dict[str, ir.Node]:
         for value in (*border, *model.graph.outputs)
         if (source := value.producer()) and source.graph is model.graph and source not in reached
     }
-
-
-def _as_row(want: Any, got: Any) -> Any:
-    """A scalar output becomes a vector when it gains a batch."""
-    return (
-        want.reshape(1)
-        if isinstance(want, np.ndarray) and want.ndim == 0 and np.ndim(got)
-        else want
-    )

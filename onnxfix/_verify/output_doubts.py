@@ -13,16 +13,16 @@ from onnxfix._verify.exam import Exam
 
 Shape = Sequence[Size]
 RECURRENT = ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM")  # their states have the batch second
+LENGTHENING = ("Concat", "Tile")  # along the rows, they would put all of one piece before the next
 
 
 def frozen(exam: Exam, name: str) -> str | None:
-    """An output that rests on no data, and keeps a size that may have been this axis."""
+    """An output that rests on no data and lacks the axis. Its size or its values may hold it."""
     analysis, axis, symbol = exam.analysis, exam.request.axes[name], exam.binding.symbols[name]
     for value in exam.outputs_without_data:
         shape, said = analysis.sizes(value) or (), exam.binding.outputs.get(value.name or "", ())
         is_declared = len(said) == len(shape) and any(s and symbol in s.symbols for s in said)
-        has_traced_size = axis.needs_work and any(size == axis.size for size in shape)
-        if (is_declared or has_traced_size) and not any(symbol in s.symbols for s in shape):
+        if (is_declared or axis.needs_work) and not any(symbol in s.symbols for s in shape):
             return value.name
     return None
 
@@ -30,10 +30,14 @@ def frozen(exam: Exam, name: str) -> str | None:
 def other_order(exam: Exam, name: str) -> str | None:
     """Rows that were moved to lie one after the other. Left alone, they would take turns."""
     analysis, batch = exam.analysis, Size.of(exam.binding.symbols[name])
-    moved = {f.node for f in exam.candidate.findings if f.code == "batch-moved" and f.before}
+    found = [f for f in exam.candidate.findings if f.code == "batch-moved"]
+    moved, lifted = ({f.node for f in found if bool(f.before) is kind} for kind in (True, False))
     flat = [v for v in analysis.model.graph.outputs if _joins(analysis.sizes(v) or (), batch)]
-    for node in (n for n in analysis.nodes if flat and label(n) in moved):
+    for node in (n for n in analysis.nodes if flat and found):
         joined = [v for v in node.outputs if _joins(analysis.sizes(v) or (), batch)]
+        joined = joined if label(node) in moved else []
+        if node.op_type in LENGTHENING and label(node) in lifted:
+            joined = list(node.outputs)
         reached = downstream(analysis.model, joined) if joined else set()
         for value in (v for v in flat if v in reached):
             return f"the rows in {value.name!r} may take turns, from {label(node)} on"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -84,6 +84,12 @@ def _take(value: Any, count: int, rows: Sequence[int], axis: int, outer: int = 1
     return np.ascontiguousarray(taken).reshape(*before, length // count * len(rows), *after)
 
 
+def as_row(want: Any, got: Any) -> Any:
+    """The answer for a single row, with the first axis that `got` has if it gained the batch."""
+    are_arrays = isinstance(got, np.ndarray) and isinstance(want, np.ndarray | np.generic)
+    return want[None] if are_arrays and got.shape == (1, *want.shape) else want
+
+
 def mismatch(
     got: Any, parts: Sequence[Part], order: Sequence[int], axis: int | None, tolerance: Tolerance
 ) -> Difference | None:
@@ -94,6 +100,8 @@ def mismatch(
     if axis is None:
         return worst(tolerance.compare(got, part.output) for part in parts)
     first = None
+    if isinstance(got, np.ndarray) and got.ndim > np.ndim(parts[0].output):
+        parts = [replace(part, output=np.asarray(part.output)[None]) for part in parts]
     for want in _joined(parts, order, axis):
         if (found := tolerance.compare(got, want)) is None:
             return None
@@ -107,8 +115,6 @@ def _joined(parts: Sequence[Part], order: Sequence[int], axis: int) -> Iterator[
     if isinstance(outputs[0], list):
         items = [p.output[p.position * (n := len(p.output) // group) :][:n] for p in parts]
         yield [item for row in order for item in items[row]]
-    elif np.ndim(outputs[0]) == 0:
-        yield np.stack(outputs)[list(order)]
     elif len({np.delete(output.shape, axis).tobytes() for output in outputs}) == 1:
         if group == 1 or len({output.shape for output in outputs}) > 1:
             yield np.concatenate([outputs[row] for row in order], axis)

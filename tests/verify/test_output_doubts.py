@@ -1,4 +1,4 @@
-"""The original cannot vouch for what it shares with the repair: a shape, an order, a rounding."""
+"""The original cannot vouch for what it shares with the repair: a shape or an order."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,6 @@ import onnxfix
 from tests.helpers import graph, run, weights
 
 BATCH = {"shapes": {"x": {0: "batch"}}}
-SEQ = {"shapes": {"x": {1: "seq"}}, "batch": "none"}
 SHORTER = {"shapes": {"x": ["batch", "seq"]}, "ranges": {"seq": (2, 12)}}
 
 
@@ -20,12 +19,14 @@ def beside_a_constant(dims, shape, said):
     ("dims", "shape", "said", "options", "level"),
     [
         ([4, 12], (4, 12), "4,12", BATCH, "inferred"),
-        ([4, 12], (5, 12), "5,12", BATCH, "verified"),
+        ([4, 12], (8, 12), "8,12", BATCH, "inferred"),
+        ([1, 12], (12,), "12", BATCH, "inferred"),
+        ([1, 12], (1, 12), "1,12", BATCH, "verified"),
         ([1, 12], (2, 1, 8), "2,1,8", BATCH, "inferred"),
         (["batch", 12], (4, 12), "batch,12", {}, "inferred"),
         (["batch", 12], (4, 12), "4,12", {}, "verified"),
         ([1, 12], (1, 12), "1,12", SHORTER, "inferred"),
-        ([1, 12], (1, 7), "1,7", SHORTER, "verified"),
+        ([1, 12], (1, 6), "1,6", SHORTER, "inferred"),
     ],
 )
 def test_an_output_without_data_may_have_followed_the_axis(dims, shape, said, options, level):
@@ -76,23 +77,20 @@ def test_flattened_rows_may_take_turns_if_the_batch_was_not_first(axis, level):
     np.testing.assert_array_equal(run(fixed, {"x": x})[0], -rows.reshape(15, 6))
 
 
-def halved(seq):
-    body = 'y = Resize<mode="linear">(x, , , to)'
-    return graph([2, seq], body, "float[2,?] y", to=[2, seq // 2])
-
-
-def averaged(seq):
-    body = "p = Slice(x, zero, end, one, two)  s = ReduceSum(p, one)  y = Div(s, n)"
-    numbers = {"zero": [0], "end": [2**63 - 1], "one": [1], "two": [2]}
-    return graph([2, seq], body, "float[2,1] y", n=float((seq + 1) // 2), **numbers)
-
-
-@pytest.mark.parametrize("build", [halved, averaged])
-@pytest.mark.parametrize(("length", "level"), [(34, "inferred"), (35, "verified")])
-def test_a_guessed_quotient_takes_an_answer_at_another_remainder(build, length, level):
-    inputs = {"x": weights(2, length)}
-    expect = {"y": run(build(length), inputs)[0]}
-    fixed, report = onnxfix.repair_with_report(build(22), inputs=inputs, expect=expect, **SEQ)
+@pytest.mark.parametrize(
+    ("body", "level"),
+    [
+        ("f = Reshape(x, to)  n = Neg(f)  y = Concat<axis=0>(f, n)", "inferred"),
+        ("f = Reshape(x, to)  n = Neg(f)  y = Concat<axis=1>(f, n)", "verified"),
+        ("f = Reshape(x, to)  r = Reshape(f, back)  y = Tile(r, thrice)", "inferred"),
+        ("a, b = Split<axis=2, num_outputs=2>(x)  y = Concat<axis=0>(a, b)", "inferred"),
+        ("t = Transpose<perm=[1,0,2]>(x)  y = Squeeze(t, one)", "inferred"),
+    ],
+)
+def test_pieces_that_are_joined_along_the_rows_may_each_have_all_of_them(body, level):
+    numbers = {"to": [5, 6], "back": [1, 5, 6], "thrice": [3, 1, 1], "one": [1]}
+    model, x = graph([1, 5, 6], body, **numbers), weights(4, 5, 6)
+    fixed, report = onnxfix.repair_with_report(model, **BATCH)
     assert report.axes[0].evidence == level
-    new = {"x": weights(2, 13)}
-    np.testing.assert_allclose(run(fixed, new)[0], run(build(13), new)[0], rtol=1e-5, atol=1e-6)
+    rows = [run(model, {"x": row[None]})[0] for row in x]
+    np.testing.assert_array_equal(run(fixed, {"x": x})[0], np.concatenate(rows))

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
@@ -12,7 +11,7 @@ from onnxfix._families import VIEWS
 from onnxfix._graphs import bodies, key
 from onnxfix._passes import baked_reshape, baked_size, bare_squeeze, folded_constant
 from onnxfix._passes.base import Context, Pass
-from onnxfix._passes.batch import layouts
+from onnxfix._passes.batch import layouts, squeezed
 from onnxfix._passes.batch.layouts import Layout
 from onnxfix._passes.batch.placement import Option, Placement
 from onnxfix._passes.batch.reach import carried
@@ -26,7 +25,6 @@ from onnxfix._rewrite.expr import (
     scalar,
     sizes,
 )
-from onnxfix._rewrite.saved_shapes import set_dims
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._shapes.lift import Lift, Row
 from onnxfix._shapes.registry import operator_of
@@ -81,9 +79,8 @@ class Batcher:
             expr = self._output(value)
             if expr != ref(value):
                 self.rewrite.outputs["", "", position] = expr
-        scalars = [v.name for v in self.placement.wanted if not self.placement.row(v)]
-        if scalars:
-            self.rewrite.transform = functools.partial(declare_as_vectors, scalars)
+        longer = (v for v, layout in self.placement.wanted.items() if layout == layouts.LIFTED)
+        squeezed.add_first_axis(self.rewrite, {v: self.placement.row(v) for v in longer}, self.rows)
         return self.rewrite
 
     def _shown(self, value: ir.Value | None, layout: Layout) -> Row:
@@ -112,12 +109,23 @@ class Batcher:
             return self.in_layout(value, Layout(0))
         if value in self.inputs:
             return ref(value)
+        self._report_reordering(value)
         expr = self.in_layout(value, self.placement.wanted[value])
         return (
             call("Gather", expr, arange(self.rows), axis=self.outputs[value])
             if self.grouped
             else expr
         )
+
+    def _report_reordering(self, value: ir.Value) -> None:
+        """Say so if an output's rows are moved to lie one after the other along a longer axis."""
+        row, node = self.placement.row(value), value.producer()
+        have, want = self.placement.layouts[value], self.placement.wanted[value]
+        is_moved = layouts.prefix(row, have) != layouts.prefix(row, want)
+        if node and is_moved and want != layouts.LIFTED and row[want.axis] != 1:
+            before, after = (listed(self._shown(value, layout)) for layout in (have, want))
+            message = f"{value.name!r} gets its rows one after the other"
+            self.rewrite.found("batch-moved", node, message, before, after)
 
     def _shape(self, node: ir.Node) -> None:
         """What follows was written for one row, so it must go on seeing the shape of one."""
@@ -214,14 +222,6 @@ def _reads_shape(value: ir.Value, depth: int = 6) -> bool:
     if node is None or not depth:
         return False
     return node.op_type == "Shape" or any(v and _reads_shape(v, depth - 1) for v in node.inputs)
-
-
-def declare_as_vectors(names: Sequence[str | None], model: ir.Model) -> ir.Model:
-    """A scalar output becomes a vector when it gains a batch."""
-    for value in model.graph.outputs:
-        if value.name in names:
-            set_dims(value, (None,))
-    return model
 
 
 PASS = Pass("batch", plan)

@@ -20,6 +20,7 @@ from onnxfix._verify.exam import Exam, FeedMaker, Run, where
 from onnxfix._verify.examples import in_order
 from onnxfix._verify.new_sizes import run_at
 from onnxfix._verify.probes import Sizes, unique
+from onnxfix._verify.rows import as_row
 from onnxfix._verify.runner import Feed, Outputs, Runner
 from onnxfix._verify.runtime import RunError
 
@@ -67,6 +68,7 @@ def difference(
     runner: Runner, model: ir.Model, feed: Feed, got: Outputs, want: Sequence[Any]
 ) -> Difference | None:
     """How a model's outputs differ from the true ones, near ties aside."""
+    want = list(map(as_row, want, got))
     found = runner.tolerance.compare_all([v.name or "" for v in model.graph.outputs], got, want)
     return found and ties.up_to_ties(runner, model, feed, got, want, found)
 

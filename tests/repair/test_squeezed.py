@@ -1,0 +1,68 @@
+"""A Squeeze drops a batch of 1 and leaves a larger one, so the outputs get it back."""
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxfix
+from tests.helpers import codes, dims, evidence, graph, run, weights
+
+BATCH = {"x": {0: "batch"}}
+W, X = weights(8, 6), weights(4, 8, 5)
+POOLED = "m = GlobalAveragePool(x)  s = Squeeze(m)  y = MatMul(s, w)"
+
+
+def model(body):
+    return graph([1, 8, 5], body, w=W, front=[0], last=[-1], flat=[-1], to=[1, 40])
+
+
+def head(arrays):
+    return [arrays["x"].mean(2).squeeze() @ W]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        POOLED,
+        "s = Squeeze(x, front)  y = Softmax(s)",
+        "r = Reshape(x, to)  y = Squeeze(r, front)",
+        "m = GlobalAveragePool(x)  s = Squeeze(m)  y = Unsqueeze(s, last)",
+    ],
+)
+def test_an_output_gets_back_the_batch_that_was_squeezed_away(body):
+    fixed, report = onnxfix.repair_with_report(model(body), shapes=BATCH)
+    onnx.checker.check_model(fixed, full_check=True)
+    want = np.stack([run(model(body), {"x": row[None]})[0] for row in X])
+    np.testing.assert_allclose(run(fixed, {"x": X})[0], want, rtol=1e-5, atol=1e-6)
+    assert dims(fixed.graph.output[0]) == ["batch", *want.shape[1:]]
+    assert "squeezed-batch" in codes(report, "note") and evidence(report) == {"batch": "verified"}
+
+
+@pytest.mark.parametrize(
+    ("body", "shapes"),
+    [
+        ("s = Squeeze(x, front)  y = Reshape(s, flat)", BATCH),
+        ("s = Squeeze(x, front)  y = Unsqueeze(s, front)", BATCH),
+        ("f = Reshape(x, flat)  u = Unsqueeze(f, front)  y = Squeeze(u, front)", BATCH),
+        (POOLED, BATCH | {"y": ["6*batch"]}),
+    ],
+)
+def test_an_output_keeps_its_rank_where_the_source_or_the_user_gives_it(body, shapes):
+    fixed, report = onnxfix.repair_with_report(model(body), shapes=shapes)
+    want = np.concatenate([run(model(body), {"x": row[None]})[0] for row in X])
+    np.testing.assert_allclose(run(fixed, {"x": X})[0], want, rtol=1e-5, atol=1e-6)
+    assert "squeezed-batch" not in codes(report, "note")
+
+
+@pytest.mark.parametrize("options", [{"reference": head}, {"batch_first": True}])
+def test_the_source_may_squeeze_a_single_row(options):
+    fixed, report = onnxfix.repair_with_report(model(POOLED), shapes=BATCH, **options)
+    np.testing.assert_allclose(run(fixed, {"x": X})[0], head({"x": X})[0], rtol=1e-5, atol=1e-6)
+    assert evidence(report) == {"batch": "verified"}
+
+
+def test_a_loop_gives_the_batch_back_too():
+    body = "s = Squeeze(x, front)  u = Unique(s)  n = ReduceMax<keepdims=0>(u)  y = Add(s, n)"
+    fixed, report = onnxfix.repair_with_report(model(body), shapes=BATCH, loop_batch=True)
+    np.testing.assert_allclose(run(fixed, {"x": X})[0], X + X.max((1, 2), keepdims=True))
+    assert "looped-batch" in codes(report)
