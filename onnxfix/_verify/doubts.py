@@ -8,18 +8,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from onnxfix._findings import suspects
 from onnxfix._graphs import label
-from onnxfix._passes import size_in_scalar
 from onnxfix._results import Finding
-from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.baked_axes import pins_of
 from onnxfix._shapes.ops import padding, pieces, resize, trimming
-from onnxfix._sizes.algebra import Pair, Size
+from onnxfix._sizes.algebra import Size
 from onnxfix._sizes.limits import holds
 from onnxfix._verify import output_doubts
 from onnxfix._verify.evidence import Answer, Comparison
 from onnxfix._verify.exam import Exam, where
 
-LARGEST_BLOCK = 1024
 NEARBY = 256  # sizes among which two readings of one size must part, if they ever do
 
 
@@ -59,34 +56,6 @@ def doubt(exam: Exam, name: str, taken: Iterable[Mapping[str, int]]) -> str | No
     if axis.traced == 1 and axis.needs_work:
         return output_doubts.other_layout(exam, name) or output_doubts.other_order(exam, name)
     return None
-
-
-def fillings(analysis: ShapeAnalysis) -> Iterator[tuple[Size, int]]:
-    """Each size that a Pad lengthens by a number at its end, with a multiple that it may fill."""
-    for (node, _), operand in analysis.operands.items():
-        before = analysis.sizes(node.inputs[0]) if node.op_type == "Pad" else None
-        if not before or any(size != 0 for size in operand.stored[: len(operand.stored) // 2]):
-            continue
-        for old, new in zip(before, analysis.sizes(node.outputs[0]) or (), strict=False):
-            added = (new - old).number or 0
-            blocks = range(added + 1, min(new.traced, LARGEST_BLOCK) + 1) if added > 0 else ()
-            yield from ((old, block) for block in blocks if new.traced % block == 0)
-
-
-def roundings(exam: Exam) -> Iterator[tuple[Size, int]]:
-    """Each division in a guessed scalar or Resize target. The source may round it the other way."""
-    analysis, asked = exam.analysis, (size_in_scalar.CODE, resize.CODE)
-    guessed = {f.node for f in exam.candidate.findings if f.status == "assumed" and f.code in asked}
-    for node in (n for n in analysis.nodes if guessed and label(n) in guessed):
-        operands = [value for value in node.inputs if value is not None]
-        held = (analysis.tensors[value].sizes for value in operands)
-        written = [Size.of(size) for sizes in held if sizes is not None for size in sizes.flat]
-        given = {
-            a for value in operands for size in analysis.sizes(value) or () for a in size.atoms
-        }
-        for atom in {atom for size in written for atom in size.atoms} - given:
-            if isinstance(atom, Pair) and atom.stride:
-                yield atom.left, atom.stride
 
 
 def beyond_lone_blocks(exam: Exam, name: str) -> Iterator[Callable[[int], bool]]:

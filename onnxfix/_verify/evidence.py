@@ -123,8 +123,9 @@ def _gap(name: str, traced: int, demands: Demands, counted: list[Comparison]) ->
     far = min(max(2 * traced, FAR), demands.top or math.inf)
     if demands.masks and demands.freed and takes_longer and max(sizes, default=traced) < far:
         return f"the mask may have a window beyond {max(sizes)}, so an answer at {far} is needed"
+    true = [c.sizes[name] for c in counted if c.answer is Answer.TRUE]  # the original rounds alike
     for remainder, needed in demands.remainders:
-        known = sizes if demands.maybe_traced is None else [traced, *sizes]
+        known = true if demands.maybe_traced is None else [traced, *true]
         if len(set(map(remainder, known))) < needed:
             return "a size may depend on the remainder by a stride, and not each has an answer"
     if not all(any(map(moves, sizes)) for moves in demands.moves):

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from onnxfix._findings import RefusalError, refused
 from onnxfix._graphs import last_node
-from onnxfix._passes.same_padding import doubtful_sizes
 from onnxfix._results import Axis, Finding, Limits
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
-from onnxfix._sizes.algebra import Size, Symbol
+from onnxfix._sizes.algebra import Symbol
 from onnxfix._sizes.limits import holds, limits_of
-from onnxfix._verify import doubts
+from onnxfix._verify import doubts, remainders
 from onnxfix._verify.answers import cache, other_batch, padding, sensitivity, truth
 from onnxfix._verify.candidate import Candidate
 from onnxfix._verify.evidence import Comparison, Demands, grade
@@ -24,7 +22,6 @@ from onnxfix._verify.exam import Exam
 from onnxfix._verify.failures import outside_limits
 from onnxfix._verify.job import Job
 from onnxfix._verify.new_sizes import run_all
-from onnxfix._verify.probes import SMALL_STRIDE
 
 
 def check(job: Job, candidate: Candidate) -> tuple[tuple[Axis, ...], list[Finding]]:
@@ -93,7 +90,7 @@ def _graded(
         top=top,
         masks=_masks_by_position(exam.analysis, symbol) and not _exports_show_mask(exam, name),
         freed=free.needs_work and name != exam.request.batch,
-        remainders=list(_remainders(exam, name)),
+        remainders=list(remainders.needed(exam, name)),
         moves=[*exam.prober.movements(name), *doubts.beyond_lone_blocks(exam, name)],
         guesses=list(doubts.other_readings(exam, name)),
         twins=[
@@ -129,24 +126,6 @@ def _exports_show_mask(exam: Exam, name: str) -> bool:
         advice = "if the model has one, give an export at more than its width with --also"
         exam.notes.append(Finding("unseen-window", None, "note", message, advice=advice))
     return len(lengths) > 1
-
-
-def _remainders(exam: Exam, name: str) -> Iterator[tuple[Callable[[int], int], int]]:
-    """The remainders that a size may depend on, each with how many the answers must have."""
-    symbol, single = exam.binding.symbols[name], not exam.job.exports
-    fills = single and exam.request.axes[name].needs_work
-    needed = dict.fromkeys(doubts.fillings(exam.analysis) if fills else (), 2)
-    needed |= dict.fromkeys(doubts.roundings(exam), 2)
-    for size, stride in doubtful_sizes(exam.analysis):
-        needed[size, stride] = stride if stride <= SMALL_STRIDE and single else 2
-    for (size, stride), count in needed.items():
-        if size.symbols == (symbol,):
-            taken = exam.prober.count_remainders(name, size, stride)
-            yield functools.partial(_remainder, size, stride, symbol), min(taken, count)
-
-
-def _remainder(size: Size, stride: int, symbol: Symbol, at: int) -> int:
-    return int(size.evaluate({symbol: at})) % stride
 
 
 def _masks_by_position(analysis: ShapeAnalysis, symbol: Symbol) -> bool:
