@@ -162,7 +162,8 @@ def _free_others(loop: PassLoop, survey: Survey) -> tuple[Request, ir.Node | Non
     _free(loop, survey, one_group := request.at_traced_batch())
     if request.sizes[request.batch or ""] == 1:
         lost = squeezed.outputs(loop.job.analyse(loop.model, one_group), request.batch_axes)
-        axes = {v.name or "": LIFTED.axis for v in lost if v.name not in request.required}
+        names = (value.name or "" for value, loss in lost.items() if not loss.regrouped)
+        axes = {name: LIFTED.axis for name in names if name not in request.required}
         loop.goal = replace(loop.goal, batch_outputs=axes | dict(_declared_axes(loop, one_group)))
     return one_group, picker
 

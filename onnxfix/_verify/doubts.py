@@ -54,7 +54,11 @@ def doubt(exam: Exam, name: str, taken: Iterable[Mapping[str, int]]) -> str | No
     for finding in (f for f in exam.candidate.findings if _guesses_the_rows(exam, f, name)):
         return f"another piece of {finding.node} may hold the rows"
     if axis.traced == 1 and axis.needs_work:
-        return output_doubts.other_layout(exam, name) or output_doubts.other_order(exam, name)
+        return (
+            output_doubts.other_layout(exam, name)
+            or output_doubts.other_order(exam, name)
+            or output_doubts.after_squeeze(exam)
+        )
     return None
 
 

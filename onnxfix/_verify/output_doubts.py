@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnxfix._graphs import downstream, label
+from onnxfix._passes.batch import squeezed
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._sizes.algebra import Size
 from onnxfix._verify.exam import Exam
@@ -41,6 +42,17 @@ def other_order(exam: Exam, name: str) -> str | None:
         reached = downstream(analysis.model, joined) if joined else set()
         for value in (v for v in flat if v in reached):
             return f"the rows in {value.name!r} may take turns, from {label(node)} on"
+    return None
+
+
+def after_squeeze(exam: Exam) -> str | None:
+    """The batch may stay an axis of its own in the source, which later nodes then move."""
+    if (model := exam.candidate.unbatched) is None:
+        return None
+    analysis = exam.job.analyse(model, exam.request.at_traced_batch())
+    for value, loss in squeezed.outputs(analysis, exam.request.batch_axes).items():
+        if loss.rearranged is not None and value.name not in exam.request.required:
+            return f"{label(loss.rearranged)} may put the batch elsewhere in {value.name!r}"
     return None
 
 

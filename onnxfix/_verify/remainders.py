@@ -18,6 +18,8 @@ from onnxfix._verify.exam import Exam
 from onnxfix._verify.probes import SMALL_STRIDE
 
 LARGEST_BLOCK = 1024
+# `8 - n % 8` adds a whole block to a multiple. Less than this is taken as plain padding.
+LEAST_WHOLE_BLOCK = 4
 
 Division = tuple[Size, int]  # a size, and the number that it may be rounded to a multiple of
 Change = tuple[Size, int]  # a size, and the number that is added to it
@@ -46,7 +48,8 @@ def _to_multiples(changes: Iterable[Change]) -> Iterator[Division]:
     """Each block to whose nearest multiple a change takes the traced size."""
     for size, added in dict.fromkeys(changes):
         new = size.traced + added
-        blocks = range(abs(added) + 1, min(new, LARGEST_BLOCK) + 1) if added else ()
+        least = added if added >= LEAST_WHOLE_BLOCK else abs(added) + 1
+        blocks = range(least, min(new, LARGEST_BLOCK) + 1) if added else ()
         yield from ((size, block) for block in blocks if new % block == 0)
 
 
@@ -84,10 +87,11 @@ def _serves_a_window(analysis: ShapeAnalysis, pad: ir.Node) -> bool:
 
 
 def _fused_paddings(analysis: ShapeAnalysis) -> Iterator[Change]:
-    """What an optimiser may have added to the pads of a window, if they are uneven and not SAME."""
+    """What an optimiser may have added to a window's pads, if they are unusual for its span."""
     for window in (w for fact in analysis.facts(Sliding).values() for w in fact.windows):
         pads = window.before, window.after
-        if pads[0] != pads[1] and pads != window.same_padding and sum(pads) + 1 != window.span:
+        spare = sum(pads) + 1 - window.span.traced
+        if spare > 0 or (spare and pads[0] != pads[1] and pads != window.same_padding):
             yield from ((window.dim.size, sum(pads) - 2 * own) for own in range(min(pads) + 1))
 
 

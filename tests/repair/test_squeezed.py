@@ -9,11 +9,12 @@ from tests.helpers import codes, dims, evidence, graph, run, weights
 
 BATCH = {"x": {0: "batch"}}
 W, X = weights(8, 6), weights(4, 8, 5)
+NUMBERS = {"front": [0], "last": [-1], "flat": [-1], "to": [1, 40], "steps": [5, 1, 8]}
 POOLED = "m = GlobalAveragePool(x)  s = Squeeze(m)  y = MatMul(s, w)"
 
 
 def model(body):
-    return graph([1, 8, 5], body, w=W, front=[0], last=[-1], flat=[-1], to=[1, 40])
+    return graph([1, 8, 5], body, w=W, v=W[:, :1], **NUMBERS)
 
 
 def head(arrays):
@@ -27,6 +28,8 @@ def head(arrays):
         "s = Squeeze(x, front)  y = Softmax(s)",
         "r = Reshape(x, to)  y = Squeeze(r, front)",
         "m = GlobalAveragePool(x)  s = Squeeze(m)  y = Unsqueeze(s, last)",
+        POOLED.replace("s, w", "s, v"),
+        "r = Reshape(x, steps)  t = Transpose<perm=[1,0,2]>(r)  y = Squeeze(t, front)",
     ],
 )
 def test_an_output_gets_back_the_batch_that_was_squeezed_away(body):
@@ -44,6 +47,7 @@ def test_an_output_gets_back_the_batch_that_was_squeezed_away(body):
         ("s = Squeeze(x, front)  y = Reshape(s, flat)", BATCH),
         ("s = Squeeze(x, front)  y = Unsqueeze(s, front)", BATCH),
         ("f = Reshape(x, flat)  u = Unsqueeze(f, front)  y = Squeeze(u, front)", BATCH),
+        ("f = Reshape(x, flat)  u = Unsqueeze(f, front)  y = Squeeze(u)", BATCH),
         (POOLED, BATCH | {"y": ["6*batch"]}),
     ],
 )
@@ -52,6 +56,25 @@ def test_an_output_keeps_its_rank_where_the_source_or_the_user_gives_it(body, sh
     want = np.concatenate([run(model(body), {"x": row[None]})[0] for row in X])
     np.testing.assert_allclose(run(fixed, {"x": X})[0], want, rtol=1e-5, atol=1e-6)
     assert "squeezed-batch" not in codes(report, "note")
+
+
+@pytest.mark.parametrize(
+    ("step", "level"),
+    [
+        ("y = Transpose(s)", "inferred"),
+        ("y = Concat<axis=0>(s, s)", "inferred"),
+        ("y = Reshape(s, flat)", "inferred"),
+        ("u = Unsqueeze(s, front)  y = Concat<axis=0>(u, u)", "inferred"),
+        ("y = Concat<axis=-1>(s, s)", "verified"),
+        ("t = Transpose(s)  y = Unsqueeze(t, front)", "verified"),
+    ],
+)
+def test_a_later_node_may_have_moved_the_batch_of_the_source(step, level):
+    one = model(f"s = Squeeze(x, front)  {step}")
+    fixed, report = onnxfix.repair_with_report(one, shapes=BATCH)
+    want = np.stack([run(one, {"x": row[None]})[0] for row in X])
+    np.testing.assert_array_equal(run(fixed, {"x": X})[0].ravel(), want.ravel())
+    assert evidence(report) == {"batch": level}
 
 
 @pytest.mark.parametrize("options", [{"reference": head}, {"batch_first": True}])

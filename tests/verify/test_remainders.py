@@ -74,14 +74,28 @@ def test_what_may_make_a_multiple_takes_an_answer_at_another_remainder(name, len
     [
         lambda seq: convolved(seq, 2, [0, 0]),
         lambda seq: convolved(seq, 0, [2, 0]),
-        lambda seq: convolved(seq, 0, [2, 2]),
+        lambda seq: convolved(seq, 0, [1, 1]),
         lambda seq: graph([2, seq], "y = Concat<axis=1>(z, x)", z=weights(2, 2)),
     ],
 )
-def test_causal_and_even_pads_and_learned_tokens_take_any_answer(build):
+def test_causal_and_centred_pads_and_learned_tokens_take_any_answer(build):
     fixed, report = answered(build, 14, 30)
     assert report.axes[0].evidence == "verified"
     assert_right(fixed, build, 19)
+
+
+@pytest.mark.parametrize(
+    ("build", "traced"),
+    [
+        (lambda seq: graph([2, seq], "y = Pad(x, pads)", pads=[0, 0, 0, 8]), 24),
+        (lambda seq: convolved(seq, 0, [3, 3]), 20),
+    ],
+)
+@pytest.mark.parametrize(("more", "level"), [(8, "inferred"), (9, "verified")])
+def test_a_whole_block_and_even_pads_beyond_the_window_do_too(build, traced, more, level):
+    fixed, report = answered(build, traced, traced + more)
+    assert report.axes[0].evidence == level
+    assert_right(fixed, build, 18)
 
 
 def test_the_padded_original_shows_no_other_remainder():

@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnxfix._graphs import downstream
+from onnxfix._passes.batch.layouts import ONE
 from onnxfix._results import Finding, listed
 from onnxfix._rewrite.edits import Rewrite
 from onnxfix._rewrite.saved_shapes import set_dims
-from onnxfix._shapes.analysis import Origin, ShapeAnalysis
+from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.facts import SqueezedAxes
 from onnxfix._shapes.lift import Row
 from onnxfix._sizes.algebra import Size
@@ -22,48 +25,68 @@ CODE = "squeezed-batch"
 REGROUPING = ("Reshape", "Flatten")  # the source says anew where the rows lie
 
 
-def outputs(analysis: ShapeAnalysis, inputs: Mapping[str, int]) -> list[ir.Value]:
-    """Those that are to have the batch on a new first axis. The analysis is of a single row."""
-    graph, dropped = analysis.model.graph, set[ir.Value]()
+@dataclass(frozen=True)
+class Loss:
+    """What came between the Squeeze and a value."""
+
+    regrouped: bool = False
+    # A node that names axes which the batch, had it stayed, may have been one of.
+    rearranged: ir.Node | None = None
+
+
+def outputs(analysis: ShapeAnalysis, inputs: Mapping[str, int]) -> dict[ir.Value, Loss]:
+    """Those that lost the batch and did not get it back. The analysis is of a single row."""
+    graph, lost = analysis.model.graph, dict[ir.Value, Loss]()
     axes = {value: inputs[value.name or ""] for value in graph.inputs if value.name in inputs}
-    for node in graph:
-        carried = _carried(analysis, node, axes)
-        axes |= carried
-        follows = node.op_type not in REGROUPING and not dropped.isdisjoint(node.inputs)
-        if not carried and (follows or _drops_batch(analysis, node, axes)):
-            dropped.update(node.outputs)
-    rows = ((value, analysis.sizes(value)) for value in graph.outputs if value in dropped)
-    return [v for v, row in rows if row and row[0] != 1 and _is_data(analysis, v)]
+    batched = downstream(analysis.model, axes)
+    for node in (node for node in graph if not batched.isdisjoint(node.outputs)):
+        earlier = [lost[value] for value in node.inputs if value and value in lost]
+        if earlier and _adds_first_axis(analysis, node):
+            axes[node.outputs[0]] = 0
+        elif carried := _carried(analysis, node, axes):
+            axes |= carried
+        elif earlier or _drops_batch(analysis, node, axes):
+            regrouped = node.op_type in REGROUPING or any(loss.regrouped for loss in earlier)
+            own = node if _rearranges(node) else None
+            first = next((loss.rearranged for loss in earlier if loss.rearranged), own)
+            lost |= dict.fromkeys(node.outputs, Loss(regrouped, first))
+    return {v: lost[v] for v in graph.outputs if v in lost and analysis.sizes(v)}
 
 
-def _is_data(analysis: ShapeAnalysis, value: ir.Value) -> bool:
-    return analysis.tensors[value].origin is Origin.DATA
+def _rearranges(node: ir.Node) -> bool:
+    is_along_first = node.op_type == "Concat" and node.attributes.get_int("axis") == 0
+    return is_along_first or node.op_type in (*REGROUPING, "Transpose", "Tile")
+
+
+def _adds_first_axis(analysis: ShapeAnalysis, node: ir.Node) -> bool:
+    """An axis that is counted from the end would stand behind the batch."""
+    if node.op_type != "Unsqueeze":
+        return False
+    stored = analysis.operand(node, 1).value if node.inputs[1:] else None
+    return 0 in (node.attributes.get_ints("axes", ()) if stored is None else stored)
 
 
 def _carried(
     analysis: ShapeAnalysis, node: ir.Node, axes: Mapping[ir.Value, int]
 ) -> dict[ir.Value, int]:
-    """The axis of each result that is plainly the batch, and nothing else."""
+    """The axis of each result that is the batch, and nothing else."""
     own = {index: axes[value] for index, value in enumerate(node.inputs) if value and value in axes}
     if node.op_type in REGROUPING:
-        stays_first = own.get(0) == 0 and _starts_with_one(analysis, node.outputs[0])
-        return {node.outputs[0]: 0} if stays_first else {}
+        row = list(analysis.sizes(node.outputs[0]) or ())
+        return {node.outputs[0]: row.index(ONE)} if ONE in row else {}
     for lane in analysis.lanes.get(node, ()):
         if lane.dim.size == 1 and own.items() & lane.inputs.items():
             return {v: lane.outputs[i] for i, v in enumerate(node.outputs) if i in lane.outputs}
     return {}
 
 
-def _starts_with_one(analysis: ShapeAnalysis, value: ir.Value) -> bool:
-    return list(analysis.sizes(value) or ())[:1] == [1]
-
-
 def _drops_batch(analysis: ShapeAnalysis, node: ir.Node, axes: Mapping[ir.Value, int]) -> bool:
     """For a node that carries no batch. A bare Squeeze drops it even where its trail was lost."""
     if node.op_type != "Squeeze" or (value := node.inputs[0]) is None:
         return False
-    is_bare = node in analysis.facts(SqueezedAxes) and _is_data(analysis, value)
-    return axes.get(value, 0 if is_bare else None) == 0 and _starts_with_one(analysis, value)
+    is_added = (source := value.producer()) is not None and source.op_type == "Unsqueeze"
+    is_bare = node in analysis.facts(SqueezedAxes) and not is_added
+    return axes.get(value, 0 if is_bare else None) == 0 and ONE in (analysis.sizes(value) or ())[:1]
 
 
 def add_first_axis(rewrite: Rewrite, rows: Mapping[ir.Value, Row], batch: Size) -> None:
