@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnxfix._families import BROADCASTING, CARRIERS, MIXERS
 from onnxfix._graphs import downstream, real_inputs
-from onnxfix._shapes.analysis import Across, How, Origin, ShapeAnalysis
+from onnxfix._shapes.analysis import Across, How, Indexing, Origin, ShapeAnalysis
 from onnxfix._shapes.facts import Lengths
 from onnxfix._sizes.algebra import Kind, Size, Symbol, product
 from onnxfix._sizes.dims import Dim
@@ -71,15 +71,12 @@ def input_roles(analysis: ShapeAnalysis) -> dict[str, Role]:
     below: dict[str, list[Size]] = defaultdict(list)
     up_to: dict[str, list[Size]] = defaultdict(list)
     for indexing in analysis.indexings:
-        node, dim = indexing.node, indexing.dim
-        if analysis.operand(node, indexing.index).origin is not Origin.DATA:
+        use = _coordinate(analysis, indexing)
+        if analysis.operand(*use).origin is not Origin.DATA:
             continue
-        sources, bounds = behind(node, indexing.index), [dim.size]
-        if analysis.operand(node, 0).stored is None:
-            # An index to which row offsets are added must stay within its row, however short.
-            added = (analysis.operand(*use).value for use in sources if use[0].op_type == "Add")
-            rooms = (dim.traced - int(v.max()) for v in added if v is not None and v.size)
-            bounds += [Size.of(min(room, 2)) for room in rooms]
+        sources, bounds = behind(*use), [indexing.dim.size]
+        if analysis.operand(indexing.node, 0).stored is None:
+            bounds += _rows_between_offsets(analysis, sources, indexing.dim)
         for value in _inputs_among(sources):
             below[value.name or ""] += bounds
     for node, index, length in _length_operands(analysis):
@@ -93,6 +90,32 @@ def input_roles(analysis: ShapeAnalysis) -> dict[str, Role]:
         if LENGTHS.search(name) and name not in up_to and (frames := _frames(analysis)):
             up_to[name].append(frames)
     return {name: Role(tuple(below[name]), tuple(up_to[name])) for name in [*below, *up_to]}
+
+
+def _coordinate(analysis: ShapeAnalysis, indexing: Indexing) -> tuple[ir.Node, int]:
+    """The operand with the positions along this axis: its own column, where columns are joined."""
+    joined = indexing.node.inputs[indexing.index]
+    concat = joined.producer() if joined else None
+    rank = len(analysis.sizes(joined) or ())
+    if indexing.component is not None and concat is not None and concat.op_type == "Concat":
+        columns = all((analysis.sizes(piece) or (0,))[-1] == 1 for piece in concat.inputs)
+        if columns and concat.attributes.get_int("axis") in (-1, rank - 1):
+            return concat, indexing.component
+    return indexing.node, indexing.index
+
+
+def _rows_between_offsets(
+    analysis: ShapeAnalysis, sources: list[tuple[ir.Node, int]], dim: Dim
+) -> Iterator[Size]:
+    """An index to which row offsets are added must stay within its row, or within a short one."""
+    for node, index in (use for use in sources if use[0].op_type == "Add"):
+        offsets = analysis.operand(node, index)
+        row = dim.size.divide(product(analysis.sizes(node.inputs[index]) or ()))
+        if offsets.value is not None and offsets.value.size:
+            room = dim.traced - int(offsets.value.max())
+            yield row if row is not None and row.traced == room else Size.of(min(room, 2))
+        elif offsets.origin is not Origin.DATA and row is not None and row != 1:
+            yield row
 
 
 def _inputs_among(uses: list[tuple[ir.Node, int]]) -> list[ir.Value]:

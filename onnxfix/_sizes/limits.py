@@ -18,6 +18,7 @@ from onnxfix._sizes.solver import Condition
 
 DENSE = 4096  # every size up to here is tried, and as many around the traced one
 LARGEST = 1 << 24
+DRAWS = 256  # combinations of sizes that are tried against a condition on several axes
 COMPOSITE = 2**7 * 3 * 5 * 7
 
 
@@ -96,6 +97,18 @@ def limits_of(symbol: Symbol, conditions: Sequence[Condition]) -> Limits:
         top, step = top - (top - low) % period, period
     most = top + step * _last(lambda k: holds(own, {symbol: top + k * step}), 0, LARGEST // step)
     return Limits(low, None if most >= LARGEST else most, step, low % step)
+
+
+def joint(limits: Mapping[Symbol, Limits], conditions: Iterable[Condition]) -> Condition | None:
+    """A condition on several axes that sizes can break while each is within its own limits."""
+    random = np.random.default_rng(0)
+    drawn = {}
+    for symbol, own in limits.items():
+        steps = ((own.max or 2 * max(symbol.traced, own.min, 32)) - own.min) // own.multiple_of
+        drawn[symbol] = own.min + own.multiple_of * random.integers(0, steps + 1, DRAWS)
+    shared = (c for c in conditions if sum(symbol in drawn for symbol in c.gap.symbols) > 1)
+    distinct = {(c.gap, c.equal): c for c in shared}.values()
+    return next((c for c in distinct if not np.all(holds([c], drawn))), None)
 
 
 def _repeats(found: np.ndarray, period: int) -> bool:

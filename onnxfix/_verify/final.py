@@ -9,11 +9,11 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnxfix._findings import RefusalError, refused
-from onnxfix._graphs import last_node
+from onnxfix._graphs import label, last_node
 from onnxfix._results import Axis, Finding, Limits
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._sizes.algebra import Symbol
-from onnxfix._sizes.limits import holds, limits_of
+from onnxfix._sizes.limits import holds, joint, limits_of
 from onnxfix._verify import doubts, remainders
 from onnxfix._verify.answers import cache, other_batch, padding, sensitivity, truth
 from onnxfix._verify.candidate import Candidate
@@ -36,8 +36,12 @@ def check(job: Job, candidate: Candidate) -> tuple[tuple[Axis, ...], list[Findin
     axes = [
         Axis(n, "unchecked", n == request.batch, request.axes[n].traced, limits[n]) for n in limits
     ]
+    notes = []
+    if shared := joint({s: limits[name] for name, s in symbols.items()}, conditions):
+        message = f"each axis's limits hold with the others as traced; together they need {shared}"
+        notes.append(Finding("limit", label(shared.node), "note", message))
     if candidate.baseline is None:
-        return tuple(axes), []
+        return tuple(axes), notes
     exam = Exam(job, candidate, candidate.baseline, limits)
     comparisons = _examine(exam)
     if complaint := candidate.baseline.last_complaint(job, candidate.model):
@@ -50,7 +54,7 @@ def check(job: Job, candidate: Candidate) -> tuple[tuple[Axis, ...], list[Findin
         message = "; ".join(f"{axis.name} could only be inferred: {axis.reason}" for axis in weak)
         advice = "give true outputs at such a size with --inputs and --expect, or a reference"
         raise not_verified(last_node(candidate.model), message, advice)
-    return tuple(axes), exam.notes
+    return tuple(axes), notes + exam.notes
 
 
 def not_verified(node: ir.Node | None, message: str, advice: str) -> RefusalError:

@@ -212,3 +212,24 @@ def test_an_answer_does_not_refute_a_reading_that_cannot_be_repaired():
     )[1]
     assert [axis.evidence for axis in report.axes] == ["inferred", "inferred"]
     assert "cannot be repaired" in report.axes[0].reason
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("follows", [True, False])
+def test_a_made_up_index_reaches_every_position_of_its_row(rows, follows):
+    def picked(feed):
+        x, at = feed["x"], feed["at"]
+        scale = np.where(at < 12, 1, 2 * (x.shape[1] / TRACED if follows else 1))
+        return [(x[np.arange(len(x)), at] * scale[:, None]).astype(np.float32)]
+
+    body = """f = Reshape(x, flat)  i = Add(at, offsets)  g = Gather(f, i)
+        early = Less(at, half)  w = Where(early, one, two)  u = Unsqueeze(w, last)  y = Mul(g, u)"""
+    stored = {"flat": [-1, 5], "offsets": np.arange(rows) * TRACED, "half": 12, "last": [1]}
+    inputs = f"float[{rows},{TRACED},5] x, int64[{rows}] at"
+    model = graph(inputs, body, f"float[{rows},5] y", one=1.0, two=2.0, **stored)
+    options = {"shapes": {"x": ["batch", "seq", 5], "at": ["batch"]}, "reference": picked}
+    if follows:
+        assert refusal(model, **options)[0].code == "check-failed"
+    else:
+        arrays = {"x": weights(3, LONGER, 5), "at": np.array([50, 3, 17])}
+        assert_answers(onnxfix.repair(model, **options), arrays, picked(arrays))

@@ -65,3 +65,10 @@ def test_only_the_state_of_a_recurrence_is_known_to_have_the_batch_behind_a_one(
     model = graph([1, 3, 4], body, w=weights(1, 2, 4), r=weights(1, 2, 2))
     report = onnxfix.repair_with_report(model, shapes={"x": {0: "batch"}})[1]
     assert evidence(report) == {"batch": level}
+
+
+@pytest.mark.parametrize(("target", "noted"), [([0, -1, 6], True), ([0, 0, -1], False)])
+def test_a_limit_that_joins_two_axes_is_noted(target, noted):
+    model = graph(["batch", "height", "width"], "y = Reshape(x, to)", "float[?,?,?] y", to=target)
+    notes = [f for f in onnxfix.repair_with_report(model)[1].findings if f.code == "limit"]
+    assert ["height*width" in note.message for note in notes] == [True] * noted
