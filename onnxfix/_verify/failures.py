@@ -22,6 +22,10 @@ def outside_limits(node: ir.Node | None, message: str) -> RefusalError:
     return RefusalError([refused("outside-limits", node, message, "ask for sizes within that")])
 
 
+def limit_note(node: ir.Node | None, message: str) -> Finding:
+    return Finding("limit", node.name if node else None, "note", message)
+
+
 def blamed(model: ir.Model, error: RunError) -> ir.Node | None:
     nodes = list(model.graph.all_nodes())
     named = (node for node in nodes if node.name == error.node)

@@ -9,7 +9,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnxfix._findings import RefusalError, refused
-from onnxfix._graphs import label, last_node
+from onnxfix._graphs import last_node
 from onnxfix._results import Axis, Finding, Limits
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._sizes.algebra import Symbol
@@ -19,7 +19,7 @@ from onnxfix._verify.answers import cache, other_batch, padding, sensitivity, tr
 from onnxfix._verify.candidate import Candidate
 from onnxfix._verify.evidence import Comparison, Demands, grade
 from onnxfix._verify.exam import Exam
-from onnxfix._verify.failures import outside_limits
+from onnxfix._verify.failures import limit_note, outside_limits
 from onnxfix._verify.job import Job
 from onnxfix._verify.new_sizes import run_all
 
@@ -39,7 +39,7 @@ def check(job: Job, candidate: Candidate) -> tuple[tuple[Axis, ...], list[Findin
     notes = []
     if shared := joint({s: limits[name] for name, s in symbols.items()}, conditions):
         message = f"each axis's limits hold with the others as traced; together they need {shared}"
-        notes.append(Finding("limit", label(shared.node), "note", message))
+        notes.append(limit_note(shared.node, message))
     if candidate.baseline is None:
         return tuple(axes), notes
     exam = Exam(job, candidate, candidate.baseline, limits)

@@ -20,7 +20,7 @@ from onnxfix._sizes.algebra import Kind, Size
 from onnxfix._verify import ties
 from onnxfix._verify.exam import Exam, Run, where
 from onnxfix._verify.examples import Example
-from onnxfix._verify.failures import NO_CHECKS, blamed, outside_limits
+from onnxfix._verify.failures import NO_CHECKS, blamed, limit_note, outside_limits
 from onnxfix._verify.probes import Sizes
 from onnxfix._verify.runner import Feed, Outputs, same_feed
 from onnxfix._verify.runtime import RunError
@@ -224,7 +224,7 @@ def _within_hidden_limit(
                     raise outside_limits(node, f"{name} cannot be {sizes[name]}: {error}")
             if not any(note.code == "limit" for note in exam.notes):
                 message = f"the model has a limit that was not derived: at {where(sizes)}, {error}"
-                exam.notes.append(Finding("limit", node.name if node else None, "note", message))
+                exam.notes.append(limit_note(node, message))
             return run
     return None
 
@@ -242,9 +242,7 @@ def _met_table_limit(exam: Exam, sizes: Sizes, node: ir.Node | None, error: RunE
         if not 0 < fitting < len(longer):
             continue
         most = longer[fitting - 1]
-        note = Finding(
-            "limit", node.name, "note", f"positions run off a table beyond {name}={most}"
-        )
+        note = limit_note(node, f"positions run off a table beyond {name}={most}")
         if (
             exam.job.options.ranges.get(name, (1, None))[1] or exam.request.axes[name].pin or 0
         ) > most:

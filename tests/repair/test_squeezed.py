@@ -77,6 +77,27 @@ def test_a_later_node_may_have_moved_the_batch_of_the_source(step, level):
     assert evidence(report) == {"batch": level}
 
 
+@pytest.mark.parametrize(
+    ("shape", "body", "want"),
+    [
+        ([1, 1, 3, 5], "y = Conv(s, k)", ["batch", 2, 4]),
+        ([1, 5, 1, 3], '"", y = RNN<hidden_size=2>(s, w, r)', [1, "batch", 2]),
+        (
+            [1, 5, 3],
+            'u = Unsqueeze(s, one)  "", y = RNN<hidden_size=2>(u, w, r)',
+            ["batch", 1, 1, 2],
+        ),
+    ],
+)
+def test_a_layer_that_has_a_batch_axis_without_an_unsqueeze_takes_the_rows(shape, body, want):
+    stored = {"k": weights(2, 3, 2), "w": weights(1, 2, 3), "r": weights(1, 2, 2)}
+    one = graph(shape, f"s = Squeeze(x, front)  {body}", front=[0], one=[1], **stored)
+    fixed, x = onnxfix.repair(one, shapes=BATCH), weights(4, *shape[1:])
+    rows = np.stack([run(one, {"x": row[None]})[0] for row in x])
+    assert dims(fixed.graph.output[0]) == want
+    np.testing.assert_allclose(run(fixed, {"x": x})[0].ravel(), rows.ravel(), rtol=1e-5, atol=1e-6)
+
+
 @pytest.mark.parametrize("options", [{"reference": head}, {"batch_first": True}])
 def test_the_source_may_squeeze_a_single_row(options):
     fixed, report = onnxfix.repair_with_report(model(POOLED), shapes=BATCH, **options)

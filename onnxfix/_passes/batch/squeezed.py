@@ -23,6 +23,7 @@ from onnxfix._sizes.algebra import Size
 
 CODE = "squeezed-batch"
 REGROUPING = ("Reshape", "Flatten")  # the source says anew where the rows lie
+OWN_BATCH = {"Conv": 0, "ConvTranspose": 0, "LSTM": 1, "GRU": 1, "RNN": 1}  # of the first input
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def outputs(analysis: ShapeAnalysis, inputs: Mapping[str, int]) -> dict[ir.Value
         earlier = [lost[value] for value in node.inputs if value and value in lost]
         if earlier and _adds_first_axis(analysis, node):
             axes[node.outputs[0]] = 0
-        elif carried := _carried(analysis, node, axes):
+        elif carried := _carried(analysis, node, _own_batch(node, lost) or axes):
             axes |= carried
         elif earlier or _drops_batch(analysis, node, axes):
             regrouped = node.op_type in REGROUPING or any(loss.regrouped for loss in earlier)
@@ -64,6 +65,14 @@ def _adds_first_axis(analysis: ShapeAnalysis, node: ir.Node) -> bool:
         return False
     stored = analysis.operand(node, 1).value if node.inputs[1:] else None
     return 0 in (node.attributes.get_ints("axes", ()) if stored is None else stored)
+
+
+def _own_batch(node: ir.Node, lost: Mapping[ir.Value, Loss]) -> dict[ir.Value, int]:
+    """A layer with a batch axis of its own could not take one more, so the rows go on that one."""
+    if node.op_type not in OWN_BATCH or (value := node.inputs[0]) is None or value not in lost:
+        return {}
+    is_added = (source := value.producer()) is not None and source.op_type == "Unsqueeze"
+    return {} if is_added else {value: OWN_BATCH[node.op_type]}
 
 
 def _carried(
