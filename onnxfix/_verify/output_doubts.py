@@ -9,11 +9,13 @@ import onnx_ir as ir
 from onnxfix._graphs import downstream, label
 from onnxfix._passes.batch import squeezed
 from onnxfix._shapes.analysis import ShapeAnalysis
+from onnxfix._shapes.roles import behind
 from onnxfix._sizes.algebra import Size
 from onnxfix._verify.exam import Exam
 
 Shape = Sequence[Size]
 RECURRENT = ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM")  # their states have the batch second
+FIRST_STATES = (5, 6)  # the operands of those
 LENGTHENING = ("Concat", "Tile")  # along the rows, they would put all of one piece before the next
 
 
@@ -68,14 +70,15 @@ def other_layout(exam: Exam, name: str) -> str | None:
     # A view that ends the graph shows that the layout was changed, and not how.
     viewed = {v.name for v in analysis.model.graph.outputs if _only_moves_ones(analysis, v, batch)}
     declared = {v.name: axis for v, axis, size in analysis.output_demands() if size == batch}
-    inputs = [[dim.size for dim in shape or ()] for shape in exam.binding.inputs.values()]
-    recurs = any(node.op_type in RECURRENT for node in analysis.nodes)
+    states = _states(analysis)
+    given = (shape for key, shape in exam.binding.inputs.items() if key not in states)
+    inputs = [[dim.size for dim in shape or ()] for shape in given]
     like_input = any(_stands_behind_ones(shape, batch) for shape in inputs)
     for output, shape in shapes.items():
         if output in declared and shape[declared[output]] == batch:
             continue
         first, last = shape[0], shape[-1]
-        is_usual = like_input or (recurs and len(shape) == 3 and shape[1] == batch)
+        is_usual = like_input or (output in states and len(shape) == 3 and shape[1] == batch)
         if (first, last) == (1, batch) or (_stands_behind_ones(shape, batch) and not is_usual):
             return f"an earlier axis of {output!r} may be the batch"
         if output in viewed:
@@ -85,6 +88,19 @@ def other_layout(exam: Exam, name: str) -> str | None:
         if _joins(shape, batch) and alone and any(size.traced == 1 for size in shape):
             return f"an axis of size 1 in {output!r} may be the batch"
     return None
+
+
+def _states(analysis: ShapeAnalysis) -> set[str | None]:
+    """The names of what goes into the first state of a recurrence, or comes from its last."""
+    cells = [node for node in analysis.nodes if node.op_type in RECURRENT]
+    if not cells:
+        return set()
+    lasts = downstream(analysis.model, (v for node in cells for v in node.outputs[1:]), but=cells)
+    steps = downstream(analysis.model, (v for node in cells for v in node.outputs[:1]), but=cells)
+    uses = (
+        use for node in cells for i in FIRST_STATES if node.inputs[i:] for use in behind(node, i)
+    )
+    return {v.name for v in (*(lasts - steps), *(node.inputs[i] for node, i in uses)) if v}
 
 
 def _only_moves_ones(analysis: ShapeAnalysis, value: ir.Value, batch: Size) -> bool:

@@ -67,6 +67,22 @@ def test_only_the_state_of_a_recurrence_is_known_to_have_the_batch_behind_a_one(
     assert evidence(report) == {"batch": level}
 
 
+@pytest.mark.parametrize(
+    ("last", "level"),
+    [("Squeeze(all, one)", "inferred"), ("Neg(h)", "verified")],
+)
+@pytest.mark.parametrize("state", ["", ", float[1,1,2] first"])
+def test_a_single_step_of_a_recurrence_is_not_taken_for_its_state(last, level, state):
+    start = ', "", "", first' if state else ""
+    body = (
+        f"t = Transpose<perm=[1,0,2]>(x)  all, h = RNN<hidden_size=2>(t, w, r{start})  y = {last}"
+    )
+    stored = {"w": weights(1, 2, 4), "r": weights(1, 2, 2), "one": [1]}
+    model = graph(f"float[1,1,4] x{state}", body, **stored)
+    shapes = {"x": {0: "batch"}} | ({"first": {1: "batch"}} if state else {})
+    assert evidence(onnxfix.repair_with_report(model, shapes=shapes)[1]) == {"batch": level}
+
+
 @pytest.mark.parametrize(("target", "noted"), [([0, -1, 6], True), ([0, 0, -1], False)])
 def test_a_limit_that_joins_two_axes_is_noted(target, noted):
     model = graph(["batch", "height", "width"], "y = Reshape(x, to)", "float[?,?,?] y", to=target)
