@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from onnxfix._findings import suspects
 from onnxfix._graphs import label
 from onnxfix._results import Finding
 from onnxfix._shapes.baked_axes import pins_of
-from onnxfix._shapes.ops import padding, pieces, resize, trimming
+from onnxfix._shapes.ops import padding, pieces
 from onnxfix._sizes.algebra import Size
 from onnxfix._sizes.limits import holds
 from onnxfix._verify import output_doubts
 from onnxfix._verify.evidence import Answer, Comparison
 from onnxfix._verify.exam import Exam, where
-
-NEARBY = 256  # sizes among which two readings of one size must part, if they ever do
 
 
 def maybe_traced(exam: Exam, comparisons: Iterable[Comparison]) -> list[Mapping[str, int]]:
@@ -77,30 +74,6 @@ def beyond_lone_blocks(exam: Exam, name: str) -> Iterator[Callable[[int], bool]]
 
 def _exceeds(size: Size, block: int, at: int) -> bool:
     return int(size.evaluate(dict.fromkeys(size.symbols, at))) > block
-
-
-def other_readings(exam: Exam, name: str) -> Iterator[tuple[str, Callable[[int], bool]]]:
-    """Each node whose size was a guess, with a test of whether the other reading differs at a size.
-
-    A Resize or a cut that goes back to the input's length may as well follow its own operand. The
-    two are the same at every length that a stride before it divides as it did the traced one.
-    """
-    symbol, sizes = exam.binding.symbols[name], exam.request.sizes
-    asked = (f for f in exam.candidate.findings if f.code in (resize.CODE, trimming.CODE))
-    guessed = {f.node: f.code for f in asked if f.status == "assumed"}
-    for node in (n for n in exam.analysis.nodes if guessed and label(n) in guessed):
-        before, after = (exam.analysis.sizes(v) or () for v in (node.inputs[0], node.outputs[0]))
-        for old, new in zip(before, after, strict=False):
-            if old.symbols == new.symbols == (symbol,) and old.traced:
-                resized = guessed[label(node)] == resize.CODE
-                own = old * new.traced // old.traced if resized else old + new.traced - old.traced
-                test = functools.partial(_is_not_zero, new - own)
-                nearby = itertools.islice(exam.prober.fitting(sizes, name, sizes[name]), NEARBY)
-                yield from [(label(node), test)] if any(map(test, nearby)) else []
-
-
-def _is_not_zero(size: Size, at: int) -> bool:
-    return bool(size.evaluate(dict.fromkeys(size.symbols, at)))
 
 
 def _guesses_the_rows(exam: Exam, finding: Finding, name: str) -> bool:

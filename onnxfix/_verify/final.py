@@ -14,7 +14,7 @@ from onnxfix._results import Axis, Finding, Limits
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._sizes.algebra import Symbol
 from onnxfix._sizes.limits import holds, joint, limits_of
-from onnxfix._verify import doubts, remainders
+from onnxfix._verify import doubts, remainders, rivals
 from onnxfix._verify.answers import cache, other_batch, padding, sensitivity, truth
 from onnxfix._verify.candidate import Candidate
 from onnxfix._verify.evidence import Comparison, Demands, grade
@@ -96,7 +96,7 @@ def _graded(
         freed=free.needs_work and name != exam.request.batch,
         remainders=list(remainders.needed(exam, name)),
         moves=[*exam.prober.movements(name), *doubts.beyond_lone_blocks(exam, name)],
-        guesses=list(doubts.other_readings(exam, name)),
+        guesses=list(rivals.of_axis(exam, name)),
         twins=[
             other
             for other in (exam.prober.lengths if name != exam.request.batch else ())

@@ -122,6 +122,27 @@ def test_an_answer_must_tell_a_guessed_size_from_the_other_reading(stride, extra
     assert extra or "another reading" in axis.reason
 
 
+@pytest.mark.parametrize(
+    ("traced", "end", "seq", "level"),
+    [
+        (5, lambda n: n // 2, 6, "inferred"),
+        (5, lambda n: n - 3, 6, "inferred"),
+        (5, lambda n: n - 3, 11, "verified"),
+        (6, lambda n: 2, 7, "inferred"),
+        (6, lambda n: 2, 13, "verified"),
+    ],
+)
+def test_an_answer_next_to_the_traced_size_does_not_tell_a_cut_from_a_share(
+    traced, end, seq, level
+):
+    def cut(seq):
+        return graph([1, seq, 7], "y = Slice(x, zero, end, one)", zero=[0], end=[end(seq)], one=[1])
+
+    x = {"x": weights(1, seq, 7)}
+    given = {"inputs": x, "expect": {"y": run(cut(seq), x)[0]}, "shapes": {"x": {1: "seq"}}}
+    assert axis_of(cut(traced), **given).evidence == level
+
+
 def gated(batch, pieces):
     """The rows lie behind 8 channels, which a gate halves, and are then cut into two pieces."""
     body = """t = Transpose(x)  f = Reshape(t, flat)  a, b = Split<num_outputs=2>(f)
