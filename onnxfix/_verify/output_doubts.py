@@ -104,12 +104,13 @@ def _states(analysis: ShapeAnalysis) -> set[str | None]:
 
 
 def _only_moves_ones(analysis: ShapeAnalysis, value: ir.Value, batch: Size) -> bool:
-    """Whether a view made the value, kept the traced shape, and had the batch behind a 1."""
+    """Whether a view made the value, had the batch behind a 1, and kept the shape up to there."""
     node = value.producer()
     if node is None or node.op_type not in ("Reshape", "Transpose"):
         return False
     old, new = (analysis.sizes(v) or () for v in (node.inputs[0], value))
-    is_kept = [size.traced for size in old] == [size.traced for size in new]
+    end = old.index(batch) + 1 if node.op_type == "Reshape" and batch in old[1:] else None
+    is_kept = [size.traced for size in old[:end]] == [size.traced for size in new[:end]]
     sides = (old, new) if node.op_type == "Reshape" else (new,)  # a Transpose says where it goes
     return is_kept and any(_stands_behind_ones(shape, batch) for shape in sides)
 

@@ -55,8 +55,10 @@ def _readings(code: str | None, old: Size, new: Size) -> list[Size]:
     if new.traced == old.traced or (code is None and new not in plain):
         return []
     parts = [part for n in ((2, 3, 4) if code else (2,)) for part in (old // n, ceil_div(old, n))]
-    shares = [s for part in parts for s in (part, old - part) if s.traced == new.traced]
-    return shares + (plain if code else [])
+    shares = [share for part in parts for share in (part, old - part)]
+    if code is None:
+        return [share for share in shares if share.traced == new.traced]
+    return plain + [share + new.traced - share.traced for share in shares]
 
 
 def _is_not_zero(size: Size, at: int) -> bool:

@@ -147,6 +147,19 @@ def test_an_output_gets_the_batch_where_a_squeezed_input_had_it():
     assert dims(onnxfix.repair(model("Neg(h)")).graph.output[0]) == [1, "batch", 2]
 
 
+@pytest.mark.parametrize(("reduction", "level"), [("sum", "inferred"), ("none", "verified")])
+def test_one_number_from_an_operator_with_no_rule_couples_the_rows(reduction, level):
+    def loss(batch):
+        body = f'y = NegativeLogLikelihoodLoss<reduction="{reduction}">(x, t)'
+        return graph(f"float[{batch},4] x, int64[{batch}] t", body)
+
+    shapes = {"x": {0: "batch"}, "t": {0: "batch"}}
+    fixed, report = onnxfix.repair_with_report(loss(3), shapes=shapes)
+    arrays = {"x": weights(5, 4), "t": np.array([0, 3, 1, 2, 1])}
+    assert_answers(fixed, arrays, run(loss(5), arrays))
+    assert report.axes[0].evidence == level
+
+
 BODIES = {
     "If": """y = If(flag) <then_branch = t () => (float[?,?] a) {{ {} }},
         else_branch = e () => (float[?,?] b) {{ b = Neg(x) }}>""",

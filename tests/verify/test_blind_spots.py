@@ -128,6 +128,7 @@ def test_an_answer_must_tell_a_guessed_size_from_the_other_reading(stride, extra
         (5, lambda n: n // 2, 6, "inferred"),
         (5, lambda n: n - 3, 6, "inferred"),
         (5, lambda n: n - 3, 11, "verified"),
+        (12, lambda n: n // 2 - 1, 13, "inferred"),
         (6, lambda n: 2, 7, "inferred"),
         (6, lambda n: 2, 13, "verified"),
     ],

@@ -7,7 +7,7 @@ import onnxfix
 from onnxfix._passes.formulas import single
 from onnxfix._shapes.indices import strides
 from onnxfix._verify.runtime import Runtime
-from tests.helpers import assert_answers, evidence, graph, refusal, weights
+from tests.helpers import assert_answers, evidence, graph, refusal, run, weights
 
 BOTH = {"shapes": {"x": ["batch", "seq", 5], "at": ["batch"]}}
 AT_TWO = {**BOTH, "assume": {"unit-axis": "axis0", "ambiguous-cut": "start"}}
@@ -81,6 +81,29 @@ def test_a_single_step_of_a_recurrence_is_not_taken_for_its_state(last, level, s
     model = graph(f"float[1,1,4] x{state}", body, **stored)
     shapes = {"x": {0: "batch"}} | ({"first": {1: "batch"}} if state else {})
     assert evidence(onnxfix.repair_with_report(model, shapes=shapes)[1]) == {"batch": level}
+
+
+@pytest.mark.parametrize(
+    ("target", "last", "shape", "level"),
+    [
+        ([0, 0, -1], "Identity(j)", (1, 3, 4), "inferred"),
+        ([0, 0, -1], "Transpose<perm=[1,0,2]>(j)", (3, 1, 4), "verified"),
+        ([1, 1, 4], None, (3, 1, 4), "inferred"),
+    ],
+)
+def test_a_reshape_that_copies_the_batch_keeps_it_behind_a_single_step(target, last, shape, level):
+    body = """t = Transpose<perm=[1,0,2]>(x)
+        s = RNN<hidden_size=2, direction="bidirectional">(t, w, r)
+        p = Transpose<perm=[0,2,1,3]>(s)  """
+    body += f"j = Reshape(p, to)  y = {last}" if last else "y = Reshape(p, to)"
+    model, x = (
+        graph([1, 1, 5], body, w=weights(2, 2, 5), r=weights(2, 2, 2), to=target),
+        weights(3, 1, 5),
+    )
+    fixed, report = onnxfix.repair_with_report(model, shapes={"x": {0: "batch"}})
+    rows = np.stack([run(model, {"x": row[None]})[0] for row in x])
+    assert_answers(fixed, {"x": x}, [rows.reshape(shape)])
+    assert evidence(report) == {"batch": level}
 
 
 @pytest.mark.parametrize(("target", "noted"), [([0, -1, 6], True), ([0, 0, -1], False)])

@@ -209,6 +209,11 @@ class Placement:
         for lane in taken[:1]:
             count = len(node.outputs)
             self._evident |= {node.outputs[i]: a for i, a in lane.outputs.items() if i < count}
+        target = self.analysis.operands.get((node, 1)) if node.op_type == "Reshape" else None
+        for value in self._batched_inputs(node).values() if target else ():
+            axis = self._evident.get(value)
+            if target and axis is not None and target.stored[: axis + 1] == [0] * (axis + 1):
+                self._evident[node.outputs[0]] = axis  # a 0 copies the axis, whatever its size
 
     def _along(self, node: ir.Node, lane: Lane, outer: Size) -> Option:
         price, inputs = 0.0 if lane.dim.size == 1 else MERGE_COST, {}

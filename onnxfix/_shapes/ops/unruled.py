@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxfix._shapes.analysis import Lane, Origin, Shape
+from onnxfix._shapes.analysis import How, Lane, Origin, Shape
 from onnxfix._shapes.site import Site
 from onnxfix._sizes.algebra import Kind
 from onnxfix._sizes.dims import Dim
@@ -48,6 +48,8 @@ def observed(op: Site) -> None:
             if numbers and numbers[0] == first[0].traced:
                 axes[0] = lane
             op.output(axes, index)
+    if () in seen:  # one number for all rows, as a loss gives
+        op.across([first[0]], How.OTHER)
 
 
 def _follow_data(op: Site, operand: Shape, seen: list[tuple[int, ...] | None]) -> None:
