@@ -22,4 +22,5 @@ MIXERS = frozenset((*BROADCASTING, "Concat"))
 CARRIERS = frozenset((*UNARY, *VIEWS, *family("Transpose Expand Tile Slice Split Gather Pad")))
 # These derive one scale from the whole tensor, and so from all its rows.
 DYNAMIC_QUANTIZERS = family("DynamicQuantizeLinear DynamicQuantizeMatMul DynamicQuantizeLSTM")
-LAYERS = family("Conv ConvTranspose MatMul Gemm LSTM GRU RNN")  # they multiply by weights
+RECURRENT = family("LSTM GRU RNN")  # their steps and states have the batch second
+LAYERS = (*family("Conv ConvTranspose MatMul Gemm"), *RECURRENT)  # they multiply by weights

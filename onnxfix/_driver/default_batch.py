@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxfix._driver.layouts import is_lone_image
 from onnxfix._driver.search import Delivery, Search
+from onnxfix._families import RECURRENT
 from onnxfix._findings import RefusalError
 from onnxfix._graphs import real_inputs
 from onnxfix._options import Multiple
@@ -16,7 +17,6 @@ from onnxfix._results import Finding
 from onnxfix._shapes.request import FreeAxis, Request
 
 NAME = "batch"
-RECURRENT = ("LSTM", "GRU", "RNN")
 
 
 def free(search: Search, check_only: bool) -> Delivery | Finding:

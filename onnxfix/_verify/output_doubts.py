@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from onnxfix._families import RECURRENT
 from onnxfix._graphs import downstream, label
 from onnxfix._passes.batch import squeezed
 from onnxfix._shapes.analysis import ShapeAnalysis
@@ -14,7 +15,7 @@ from onnxfix._sizes.algebra import Size
 from onnxfix._verify.exam import Exam
 
 Shape = Sequence[Size]
-RECURRENT = ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM")  # their states have the batch second
+CELLS = (*RECURRENT, "DynamicQuantizeLSTM")  # their states have the batch second
 FIRST_STATES = (5, 6)  # the operands of those
 LENGTHENING = ("Concat", "Tile")  # along the rows, they would put all of one piece before the next
 
@@ -92,7 +93,7 @@ def other_layout(exam: Exam, name: str) -> str | None:
 
 def _states(analysis: ShapeAnalysis) -> set[str | None]:
     """The names of what goes into the first state of a recurrence, or comes from its last."""
-    cells = [node for node in analysis.nodes if node.op_type in RECURRENT]
+    cells = [node for node in analysis.nodes if node.op_type in CELLS]
     if not cells:
         return set()
     lasts = downstream(analysis.model, (v for node in cells for v in node.outputs[1:]), but=cells)

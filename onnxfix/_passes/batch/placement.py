@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfix._families import UNARY
+from onnxfix._families import RECURRENT, UNARY
 from onnxfix._findings import RefusalError, refused
 from onnxfix._graphs import bodies
 from onnxfix._passes.batch import layouts
@@ -204,15 +204,15 @@ class Placement:
             for index, value in self._batched_inputs(node).items()
             if self._evident.get(value) == lane.inputs[index]
         ]
-        if node.op_type in ("LSTM", "GRU", "RNN"):
+        if node.op_type in RECURRENT:
             taken = lanes
         for lane in taken[:1]:
             count = len(node.outputs)
             self._evident |= {node.outputs[i]: a for i, a in lane.outputs.items() if i < count}
         target = self.analysis.operands.get((node, 1)) if node.op_type == "Reshape" else None
-        for value in self._batched_inputs(node).values() if target else ():
-            axis = self._evident.get(value)
-            if target and axis is not None and target.stored[: axis + 1] == [0] * (axis + 1):
+        if target and (source := node.inputs[0]) in self._evident:
+            axis = self._evident[source]
+            if target.stored[: axis + 1] == [0] * (axis + 1):
                 self._evident[node.outputs[0]] = axis  # a 0 copies the axis, whatever its size
 
     def _along(self, node: ir.Node, lane: Lane, outer: Size) -> Option:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnxfix._families import RECURRENT
 from onnxfix._graphs import downstream
 from onnxfix._passes.batch.layouts import ONE
 from onnxfix._results import Finding, listed
@@ -23,7 +24,7 @@ from onnxfix._sizes.algebra import Size
 
 CODE = "squeezed-batch"
 REGROUPING = ("Reshape", "Flatten")  # the source says anew where the rows lie
-OWN_BATCH = {"Conv": 0, "ConvTranspose": 0, "LSTM": 1, "GRU": 1, "RNN": 1}  # of the first input
+OWN_BATCH = {"Conv": 0, "ConvTranspose": 0} | dict.fromkeys(RECURRENT, 1)  # of the first input
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,11 @@ def _own_batch(node: ir.Node, lost: Mapping[ir.Value, Loss]) -> dict[ir.Value, i
     """A layer with a batch axis of its own could not take one more, so the rows go on that one."""
     if node.op_type not in OWN_BATCH or (value := node.inputs[0]) is None or value not in lost:
         return {}
-    is_added = (source := value.producer()) is not None and source.op_type == "Unsqueeze"
-    return {} if is_added else {value: OWN_BATCH[node.op_type]}
+    return {} if _is_unsqueezed(value) else {value: OWN_BATCH[node.op_type]}
+
+
+def _is_unsqueezed(value: ir.Value) -> bool:
+    return (source := value.producer()) is not None and source.op_type == "Unsqueeze"
 
 
 def _carried(
@@ -93,8 +97,7 @@ def _drops_batch(analysis: ShapeAnalysis, node: ir.Node, axes: Mapping[ir.Value,
     """For a node that carries no batch. A bare Squeeze drops it even where its trail was lost."""
     if node.op_type != "Squeeze" or (value := node.inputs[0]) is None:
         return False
-    is_added = (source := value.producer()) is not None and source.op_type == "Unsqueeze"
-    is_bare = node in analysis.facts(SqueezedAxes) and not is_added
+    is_bare = node in analysis.facts(SqueezedAxes) and not _is_unsqueezed(value)
     return axes.get(value, 0 if is_bare else None) == 0 and ONE in (analysis.sizes(value) or ())[:1]
 
 
