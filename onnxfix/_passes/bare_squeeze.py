@@ -5,6 +5,7 @@ Squeeze(x[N,1,5])  ->  Squeeze(x, [1])
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import onnx_ir as ir
@@ -13,6 +14,7 @@ from onnxfix._passes.base import Context, Pass
 from onnxfix._results import listed
 from onnxfix._rewrite.edits import Rewrite
 from onnxfix._rewrite.pattern import Builder, PatternRule
+from onnxfix._rewrite.saved_shapes import with_ranks
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.facts import SqueezedAxes
 
@@ -32,6 +34,13 @@ def plan(context: Context) -> Rewrite:
     for node in context.nodes("Squeeze"):
         if any(not dim.static for dim in context.analysis.shape(node.inputs[0]) or ()):
             name_axes(rewrite, context.analysis, node)
+    # An output that was saved while a free axis was 1 lacks that axis.
+    shapes = ((v, context.analysis.sizes(v)) for v in context.model.graph.outputs if rewrite)
+    ranks = {
+        v.name: len(s) for v, s in shapes if s and v.shape is not None and len(s) > len(v.shape)
+    }
+    if ranks:
+        rewrite.transform = functools.partial(with_ranks, ranks)
     return rewrite
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import onnx_ir as ir
 
 from onnxfix._graphs import all_values, dims_of
@@ -13,6 +15,13 @@ def set_dims(value: ir.Value, dims: Dims | None) -> None:
     same_rank = old is not None and dims is not None and len(old) == len(dims)
     notes = [old.get_denotation(a) for a in range(len(old))] if old and same_rank else None
     value.shape = None if dims is None else ir.Shape(dims, denotations=notes)
+
+
+def with_ranks(ranks: Mapping[str | None, int], model: ir.Model) -> ir.Model:
+    """`model`, with the outputs that `ranks` names declared by their rank alone."""
+    for value in (value for value in model.graph.outputs if value.name in ranks):
+        set_dims(value, (None,) * ranks[value.name])
+    return model
 
 
 def derived_values(model: ir.Model) -> list[ir.Value]:

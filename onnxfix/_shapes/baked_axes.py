@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from onnxfix._families import BROADCASTING, UNARY
+from onnxfix._graphs import downstream
 from onnxfix._shapes import traced
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.facts import SqueezedAxes
@@ -14,6 +16,7 @@ from onnxfix._sizes.limits import LARGEST, pinned
 from onnxfix._sizes.solver import Condition
 
 MAX_ALTERNATIVES = 2
+ANY_RANK = frozenset((*UNARY, *BROADCASTING, "MatMul", "Unsqueeze"))
 
 
 def pins_of(
@@ -63,7 +66,8 @@ def _single_row(analysis: ShapeAnalysis, batch: Symbol | None) -> list[Condition
     ranks_differ = any(
         s is not None and v.shape is not None and len(s) != len(v.shape) for v, s in shapes
     )
-    culprits = list(analysis.facts(SqueezedAxes)) if ranks_differ else []
+    is_sound = not ranks_differ or _survives_squeezes(analysis, batch)
+    culprits = [] if is_sound else list(analysis.facts(SqueezedAxes))
     if lost:
         culprits += [
             node
@@ -81,6 +85,26 @@ def _single_row(analysis: ShapeAnalysis, batch: Symbol | None) -> list[Condition
                 if n.op_type == "Flatten" and n.attributes.get_int("axis") == 0
             ]
     return [Condition(Size.of(batch), Size.of(1), True, node) for node in culprits[:1]]
+
+
+def _survives_squeezes(analysis: ShapeAnalysis, batch: Symbol) -> bool:
+    """Whether the rows that a bare Squeeze keeps stay apart, on one axis of each output.
+
+    After it, an axis that is counted from the front may have been counted without the batch.
+    """
+    later = downstream(analysis.model, (node.outputs[0] for node in analysis.facts(SqueezedAxes)))
+    if any(batch in work.dim.size.atoms for work in analysis.across) or not all(
+        _fits_any_rank(node) for node in analysis.nodes if not later.isdisjoint(node.inputs)
+    ):
+        return False
+    shapes = (analysis.sizes(value) or () for value in analysis.model.graph.outputs)
+    return all([s for s in shape if batch in s.symbols] == [Size.of(batch)] for shape in shapes)
+
+
+def _fits_any_rank(node: ir.Node) -> bool:
+    sources = (value.producer() for value in node.inputs if value)
+    stacks = node.op_type == "Concat" and all(n and n.op_type == "Unsqueeze" for n in sources)
+    return stacks or node.op_type in ANY_RANK or node.attributes.get_int("axis", 0) < 0
 
 
 def _flattenings(analysis: ShapeAnalysis, batch: Symbol | None) -> list[Condition]:

@@ -54,7 +54,7 @@ def doubt(exam: Exam, name: str, taken: Iterable[Mapping[str, int]]) -> str | No
         return (
             output_doubts.other_layout(exam, name)
             or output_doubts.other_order(exam, name)
-            or output_doubts.after_squeeze(exam)
+            or output_doubts.other_source(exam, name)
         )
     return None
 

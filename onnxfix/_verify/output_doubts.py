@@ -10,7 +10,7 @@ from onnxfix._families import RECURRENT
 from onnxfix._graphs import downstream, label
 from onnxfix._passes.batch import squeezed
 from onnxfix._shapes.analysis import ShapeAnalysis
-from onnxfix._shapes.roles import behind
+from onnxfix._shapes.roles import behind, is_made_by_layer
 from onnxfix._sizes.algebra import Size
 from onnxfix._verify.exam import Exam
 
@@ -48,14 +48,25 @@ def other_order(exam: Exam, name: str) -> str | None:
     return None
 
 
-def after_squeeze(exam: Exam) -> str | None:
-    """The batch may stay an axis of its own in the source, which later nodes then move."""
+def other_source(exam: Exam, name: str) -> str | None:
+    """The graph of a single row may show that the source puts a larger batch elsewhere."""
     if (model := exam.candidate.unbatched) is None:
         return None
     analysis = exam.job.analyse(model, exam.request.at_traced_batch())
-    for value, loss in squeezed.outputs(analysis, exam.request.batch_axes).items():
-        if loss.rearranged is not None and value.name not in exam.request.required:
-            return f"{label(loss.rearranged)} may put the batch elsewhere in {value.name!r}"
+    axes, lost = squeezed.follow(analysis, exam.request.batch_axes)
+    batch = Size.of(exam.binding.symbols[name])
+    shapes = {v.name: exam.analysis.sizes(v) or () for v in exam.analysis.model.graph.outputs}
+    longer = (n for n in analysis.nodes if n.op_type in LENGTHENING and n.outputs[0] not in axes)
+    lengthened = downstream(model, (n.outputs[0] for n in longer if axes.keys() & set(n.inputs)))
+    for value in (v for v in model.graph.outputs if v.name not in exam.request.required):
+        row, shape = analysis.sizes(value) or (), shapes.get(value.name, ())
+        if row and value in lost and (node := lost[value].rearranged) is not None:
+            return f"{label(node)} may put the batch elsewhere in {value.name!r}"
+        if value in lengthened and _joins(shape, batch):
+            return f"the rows in {value.name!r} may take turns"
+        is_in_row = batch in shape and len(row) == len(shape)
+        if is_in_row and is_made_by_layer(analysis, value, shape.index(batch)):
+            return f"the batch of {value.name!r} is on an axis that a layer made"
     return None
 
 

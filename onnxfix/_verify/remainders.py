@@ -74,6 +74,23 @@ def _paddings(analysis: ShapeAnalysis) -> Iterator[Change]:
             yield from _changes(analysis, others[0], node) if len(others) == 1 else ()
 
 
+def undone_paddings(exam: Exam, name: str) -> Iterator[tuple[ir.Node, Size, int]]:
+    """Each Pad that a later Slice takes off again, with the size and the multiple that it makes.
+
+    The layers between the two see only so far into it, so most remainders look alike.
+    """
+    analysis, symbol = exam.analysis, exam.binding.symbols[name]
+    pads = [n for n in analysis.nodes if n.op_type == "Pad" and not _serves_a_window(analysis, n)]
+    slices = [n for n in analysis.nodes if pads and n.op_type == "Slice"]
+    for pad in pads if exam.request.axes[name].needs_work and not exam.job.exports else ():
+        for size, added in _changes(analysis, pad.inputs[0], pad):
+            if added > 0 and size.symbols == (symbol,):
+                later = (n for n in slices if n.inputs[0] is not pad.outputs[0])
+                cuts = (c for node in later for c in _changes(analysis, node.inputs[0], node))
+                if (size + added, -added) in cuts:
+                    yield pad, size, size.traced + added
+
+
 def _serves_a_window(analysis: ShapeAnalysis, pad: ir.Node) -> bool:
     """Whether a Pad starts in front, and the windows after it take off just what it adds."""
     operand, users = analysis.operands.get((pad, 1)), pad.successors()
@@ -108,11 +125,13 @@ def _guessed_cuts(exam: Exam) -> Iterator[Change]:
 def _roundings(exam: Exam) -> Iterator[Division]:
     """Each division in a guessed scalar, cut or Resize. The source may round it the other way."""
     analysis = exam.analysis
-    for node in _guessed(exam, [size_in_scalar.CODE, resize.CODE, slicing.CUT]):
+    whole = list(_guessed(exam, [slicing.WHOLE]))  # as `x[: n // 2]` is, after a stride of 2
+    for node in (*whole, *_guessed(exam, [size_in_scalar.CODE, resize.CODE, slicing.CUT])):
         operands = [value for value in node.inputs if value is not None]
         held = (analysis.tensors[value].sizes for value in operands)
         written = [Size.of(size) for sizes in held if sizes is not None for size in sizes.flat]
-        given = {a for value in operands for s in analysis.sizes(value) or () for a in s.atoms}
+        shapes = (analysis.sizes(value) or () for value in operands if node not in whole)
+        given = {atom for shape in shapes for size in shape for atom in size.atoms}
         for atom in {atom for size in written for atom in size.atoms} - given:
             if isinstance(atom, Pair) and atom.stride:
                 yield atom.left, atom.stride

@@ -12,6 +12,7 @@ from onnxfix._graphs import label
 from onnxfix._shapes.analysis import Origin
 from onnxfix._shapes.ops import resize, slicing, trimming
 from onnxfix._sizes.algebra import Size, ceil_div, minimum
+from onnxfix._verify import remainders
 from onnxfix._verify.exam import Exam
 
 NEARBY = 256  # sizes among which two readings of one size must part, if they ever do
@@ -20,7 +21,7 @@ GUESSES = (resize.CODE, trimming.CODE, slicing.CUT)
 
 def of_axis(exam: Exam, name: str) -> Iterator[tuple[str, Callable[[int], bool]]]:
     """Each node with another reading, and a test of whether that differs at a size of the axis."""
-    analysis, symbol, sizes = exam.analysis, exam.binding.symbols[name], exam.request.sizes
+    analysis, symbol = exam.analysis, exam.binding.symbols[name]
     asked = (f for f in exam.candidate.findings if f.code in GUESSES)
     guessed = {f.node: f.code for f in asked if f.status == "assumed"}
     is_freed = exam.request.axes[name].needs_work and name != exam.request.batch
@@ -35,11 +36,19 @@ def of_axis(exam: Exam, name: str) -> Iterator[tuple[str, Callable[[int], bool]]
             for old, new in zip(before, after, strict=False):
                 if old.symbols == (symbol,) and old.traced and set(new.symbols) <= {symbol}:
                     gaps = {new - other: node for other in _readings(code, old, new)} | gaps
-    for gap, node in gaps.items():
-        test = functools.partial(_is_not_zero, gap)
-        nearby = itertools.islice(exam.prober.fitting(sizes, name, sizes[name]), NEARBY)
-        if gap != 0 and any(map(test, nearby)):
+    tests = [(n, functools.partial(_is_not_zero, gap)) for gap, n in gaps.items() if gap != 0]
+    for pad, size, block in remainders.undone_paddings(exam, name):
+        tests.append((pad, functools.partial(_is_multiple, size, block)))
+    for node, test in tests:
+        if nearest(exam, name, test) is not None:
             yield label(node), test
+
+
+def nearest(exam: Exam, name: str, test: Callable[[int], bool]) -> int | None:
+    """The size of the axis that passes a test, as close to the traced one as may be."""
+    sizes = exam.request.sizes
+    nearby = itertools.islice(exam.prober.fitting(sizes, name, sizes[name]), NEARBY)
+    return next(filter(test, nearby), None)
 
 
 def _readings(code: str | None, old: Size, new: Size) -> list[Size]:
@@ -63,3 +72,8 @@ def _readings(code: str | None, old: Size, new: Size) -> list[Size]:
 
 def _is_not_zero(size: Size, at: int) -> bool:
     return bool(size.evaluate(dict.fromkeys(size.symbols, at)))
+
+
+def _is_multiple(size: Size, block: int, at: int) -> bool:
+    """There the source may pad nothing, whichever divisor of the block it pads to."""
+    return int(size.evaluate(dict.fromkeys(size.symbols, at))) % block == 0

@@ -110,3 +110,33 @@ def test_a_loop_gives_the_batch_back_too():
     fixed, report = onnxfix.repair_with_report(model(body), shapes=BATCH, loop_batch=True)
     np.testing.assert_allclose(run(fixed, {"x": X})[0], X + X.max((1, 2), keepdims=True))
     assert "looped-batch" in codes(report)
+
+
+def declared(body, output):
+    """As an exporter saves it after a trace at batch 1."""
+    return graph(["batch", 8, 5], body, f"float[{output}] y", w=W, **NUMBERS)
+
+
+@pytest.mark.parametrize(
+    ("body", "output"),
+    [
+        (POOLED, "6"),
+        ("t = Transpose<perm=[1,0,2]>(x)  y = Squeeze(t)", "8,5"),
+        ("s = Squeeze(x)  y = Unsqueeze(s, front)", "1,8,5"),
+        ("s = Squeeze(x)  u = Unsqueeze(s, front)  y = Concat<axis=0>(u, u)", "2,8,5"),
+        ("s = Squeeze(x)  y = Softmax<axis=-1>(s)", "8,5"),
+    ],
+)
+def test_a_declared_batch_that_gets_through_a_bare_squeeze_keeps_its_answers(body, output):
+    fixed, report = onnxfix.repair_with_report(declared(body, output))
+    onnx.checker.check_model(fixed, full_check=True)
+    want = run(declared(body, output), {"x": X})[0]
+    np.testing.assert_array_equal(run(fixed, {"x": X})[0], want, strict=True)
+    assert codes(report, "fixed") == {"bare-squeeze", "stale-annotation"}
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_an_axis_that_was_counted_without_the_declared_batch_moves(axis):
+    one = declared(f"s = Squeeze(x)  y = Softmax<axis={axis}>(s)", "8,5")
+    want = np.stack([run(one, {"x": row[None]})[0] for row in X])
+    np.testing.assert_allclose(run(onnxfix.repair(one), {"x": X})[0], want, rtol=1e-5)

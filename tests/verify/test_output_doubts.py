@@ -94,3 +94,29 @@ def test_pieces_that_are_joined_along_the_rows_may_each_have_all_of_them(body, l
     assert report.axes[0].evidence == level
     rows = [run(model, {"x": row[None]})[0] for row in x]
     np.testing.assert_array_equal(run(fixed, {"x": x})[0], np.concatenate(rows))
+
+
+@pytest.mark.parametrize(
+    ("body", "want", "level"),
+    [
+        ("t = Tile(u, thrice)  y = Squeeze(t, front)", [12, 6], "inferred"),
+        ("t = Tile(v, thrice)  y = Reshape(t, rows)", [12, 6], "verified"),
+        ("c = Concat<axis=0>(x, x)  y = Gemm(c, head)", [8, 1], "inferred"),
+        (
+            "c = Concat<axis=0>(x, x)  a, b = Split<axis=0>(c, halves)  y = Add(a, b)",
+            [4, 6],
+            "verified",
+        ),
+        ('t = Tile(u, thrice)  "", y = RNN<hidden_size=2>(t, w, r)', [4, 3, 2], "inferred"),
+        ('"", y = RNN<hidden_size=2>(u, w, r)', [1, 4, 2], "verified"),
+    ],
+)
+def test_a_source_that_lengthens_its_batch_may_hold_it_elsewhere(body, want, level):
+    numbers = {"front": [0], "one": [1], "thrice": [1, 3, 1], "rows": [-1, 6], "halves": [1, 1]}
+    stored = {"head": weights(6, 1), "w": weights(1, 2, 6), "r": weights(1, 2, 2)}
+    added = "v = Unsqueeze(x, one)" if "(v" in body else "u = Unsqueeze(x, front)"
+    one, x = graph([1, 6], f"{added}  {body}", **numbers, **stored), weights(4, 6)
+    fixed, report = onnxfix.repair_with_report(one, **BATCH)
+    rows = np.stack([run(one, {"x": row[None]})[0] for row in x])
+    np.testing.assert_allclose(run(fixed, {"x": x})[0], rows.reshape(want), rtol=1e-5, atol=1e-6)
+    assert report.axes[0].evidence == level

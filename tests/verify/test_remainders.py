@@ -108,3 +108,43 @@ def test_exports_with_one_remainder_show_no_other(third, level):
     build = CHANGES["pads on both sides"]
     _, report = onnxfix.repair_with_report(build(13), also=[build(21), build(third)], **SEQ)
     assert report.axes[0].evidence == level
+
+
+def strided_half(seq):
+    body = "p = Slice(x, zero, end, one, two)  y = Slice(p, zero, half, one)"
+    return graph([2, seq], body, zero=[0], end=[END], one=[1], two=[2], half=[seq // 2])
+
+
+def test_a_cut_that_spans_a_strided_length_takes_an_answer_at_another_remainder():
+    assert answered(strided_half, 22, 34)[1].axes[0].evidence == "inferred"
+    with pytest.raises(onnxfix.OnnxfixError, match="differs from the expected"):
+        answered(strided_half, 22, 35)
+
+
+def cut_back(seq, added=4):
+    body = """u = Unsqueeze(x, one)  p = Pad<mode="edge">(u, after)  c = Conv<pads=[1,1]>(p, w)
+        y = Slice(c, zero, end, two)"""
+    numbers = {"zero": [0], "one": [1], "two": [2], "end": [seq], "w": weights(1, 1, 3)}
+    return graph([2, seq], body, after=[0, 0, 0, 0, 0, added], **numbers)
+
+
+def to_eights(seq):
+    return cut_back(seq, -seq % 8)
+
+
+def as_reference(build):
+    return lambda arrays: run(build(arrays["x"].shape[1]), arrays)
+
+
+def test_padding_that_is_cut_back_takes_an_answer_where_it_may_vanish():
+    assert answered(to_eights, 12, 27)[1].axes[0].evidence == "inferred"
+    with pytest.raises(onnxfix.OnnxfixError, match="at seq=16, the result differs"):
+        onnxfix.repair(to_eights(12), reference=as_reference(to_eights), **SEQ)
+
+
+def test_a_reference_is_asked_there():
+    fixed, report = onnxfix.repair_with_report(
+        cut_back(12), reference=as_reference(cut_back), **SEQ
+    )
+    assert report.axes[0].evidence == "verified" and 16 in report.axes[0].compared
+    assert_right(fixed, cut_back, 24)

@@ -31,6 +31,7 @@ from onnxfix._passes.batch.reach import RANDOM, carried, reach
 from onnxfix._shapes.analysis import Lane, ShapeAnalysis
 from onnxfix._shapes.lift import Row
 from onnxfix._shapes.registry import operator_of
+from onnxfix._shapes.roles import is_made_by_layer
 from onnxfix._sizes.algebra import Size, product
 
 LIFT_COST, REPEAT_COST, MERGE_COST = 4.0, 3.0, 0.01
@@ -147,7 +148,9 @@ class Placement:
             return Layout(axis)
         outputs = (v for v in self.analysis.model.graph.outputs if v not in self._ragged)
         siblings = (self.row(v) for v in outputs if v in self.batched)
-        flattened = Layout(len(row) - 1) not in arrives and self._takes_any_count(value)
+        flattened = Layout(last := len(row) - 1) not in arrives and (
+            self._takes_any_count(value) or is_made_by_layer(self.analysis, value, last)
+        )
         return layouts.for_output(row, siblings, flattened)
 
     def _takes_any_count(self, value: ir.Value) -> bool:

@@ -16,7 +16,7 @@ from onnxfix._graphs import downstream
 from onnxfix._passes.batch.layouts import ONE
 from onnxfix._results import Finding, listed
 from onnxfix._rewrite.edits import Rewrite
-from onnxfix._rewrite.saved_shapes import set_dims
+from onnxfix._rewrite.saved_shapes import with_ranks
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.facts import SqueezedAxes
 from onnxfix._shapes.lift import Row
@@ -38,6 +38,14 @@ class Loss:
 
 def outputs(analysis: ShapeAnalysis, inputs: Mapping[str, int]) -> dict[ir.Value, Loss]:
     """Those that lost the batch and did not get it back. The analysis is of a single row."""
+    _, lost = follow(analysis, inputs)
+    return {v: lost[v] for v in analysis.model.graph.outputs if v in lost and analysis.sizes(v)}
+
+
+def follow(
+    analysis: ShapeAnalysis, inputs: Mapping[str, int]
+) -> tuple[dict[ir.Value, int], dict[ir.Value, Loss]]:
+    """The values that plainly have the batch, each with its axis, and those that lost it."""
     graph, lost = analysis.model.graph, dict[ir.Value, Loss]()
     axes = {value: inputs[value.name or ""] for value in graph.inputs if value.name in inputs}
     batched = downstream(analysis.model, axes)
@@ -52,7 +60,7 @@ def outputs(analysis: ShapeAnalysis, inputs: Mapping[str, int]) -> dict[ir.Value
             own = node if _rearranges(node) else None
             first = next((loss.rearranged for loss in earlier if loss.rearranged), own)
             lost |= dict.fromkeys(node.outputs, Loss(regrouped, first))
-    return {v: lost[v] for v in graph.outputs if v in lost and analysis.sizes(v)}
+    return axes, lost
 
 
 def _rearranges(node: ir.Node) -> bool:
@@ -110,10 +118,4 @@ def add_first_axis(rewrite: Rewrite, rows: Mapping[ir.Value, Row], batch: Size) 
         rewrite.findings.append(Finding(CODE, None, "note", message, *shapes, advice=advice))
     if rows:
         ranks = {value.name: len(row) + 1 for value, row in rows.items()}
-        rewrite.transform = functools.partial(_declare, ranks)
-
-
-def _declare(ranks: Mapping[str | None, int], model: ir.Model) -> ir.Model:
-    for value in (value for value in model.graph.outputs if value.name in ranks):
-        set_dims(value, (None,) * ranks[value.name])
-    return model
+        rewrite.transform = functools.partial(with_ranks, ranks)

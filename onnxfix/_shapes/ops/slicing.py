@@ -27,6 +27,7 @@ from onnxfix._sizes.dims import Dim, joined
 from onnxfix._sizes.fitting import Series
 
 CUT = "ambiguous-cut"
+WHOLE = "whole-slice"
 HUGE = 2**31 - 1  # exporters write this, or more, for "to the end"
 NEAR = 2  # an offset this small is taken to be meant as written
 SMALL = 4  # a size up to this equals another by chance too often
@@ -193,7 +194,7 @@ def _unless_settled(op: Site, end: Dim, dim: Dim) -> None:
 def takes_whole(op: Site, message: str, likely: bool, topic: str = "") -> bool:
     """Whether a node that took all of an axis at export is to take all of it at any size."""
     options, default = ["whole", "fixed"], "whole" if likely else None
-    choice = op.choices.ask("whole-slice", op.node, message, options, default=default, topic=topic)
+    choice = op.choices.ask(WHOLE, op.node, message, options, default=default, topic=topic)
     return choice == "whole"
 
 

@@ -15,7 +15,7 @@ from onnxfix._graphs import label
 from onnxfix._passes import baked_index, frozen_scale, position_table
 from onnxfix._shapes import roles
 from onnxfix._shapes.analysis import How, Origin
-from onnxfix._shapes.ops.slicing import NEAR
+from onnxfix._shapes.ops.slicing import NEAR, WHOLE
 from onnxfix._sizes.algebra import Size
 from onnxfix._verify.answers.scalars import scalar_like_size
 from onnxfix._verify.compare import Tolerance, varies
@@ -28,7 +28,7 @@ from onnxfix._verify.runtime import RunError
 SOURCE = "the original on a padded input"
 MOST_GROUPS = 8
 # The readings under which a shorter input is treated as the start of a longer one.
-PREFIX_READINGS = {(position_table.CODE, "first"), ("whole-slice", "whole")}
+PREFIX_READINGS = {(position_table.CODE, "first"), (WHOLE, "whole")}
 
 
 def compare(exam: Exam, names: Sequence[str]) -> list[Comparison]:

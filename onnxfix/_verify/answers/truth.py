@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix._results import Finding
-from onnxfix._verify import ties
+from onnxfix._verify import rivals, ties
 from onnxfix._verify.compare import Difference, Tolerance, largest_gap, varies
 from onnxfix._verify.evidence import Answer, Comparison
 from onnxfix._verify.exam import Exam, FeedMaker, Run, where
@@ -161,6 +161,11 @@ class _Reference:
                 found += self._first_answered(
                     [s for s in ladder if all(s != c.sizes for c in found)]
                 )
+        for name in exam.prober.lengths:
+            for _, differs in rivals.of_axis(exam, name):
+                sizes = traced | {name: rivals.nearest(exam, name, differs) or traced[name]}
+                if self._is_offered(sizes) and not any(differs(c.sizes[name]) for c in found):
+                    found += self._first_answered([sizes])
         for sizes in _longest(exam, [dict(comparison.sizes) for comparison in found]):
             self._repeat(sizes)
         if self.declined and all(comparison.sizes == traced for comparison in found):
