@@ -1,5 +1,7 @@
 """Inputs that are declared dynamic over a graph that is not, and the shapes that are saved."""
 
+import pytest
+
 import onnxfix
 from tests.helpers import assert_answers, codes, dims, graph, refusal, weights
 
@@ -31,6 +33,22 @@ def test_a_minus_one_that_swallows_the_batch():
     model = graph(["batch", 2, 3], "y = Reshape(x, flat)", "float[1,6] y", flat=[1, -1])
     x = weights(4, 2, 3)
     assert_answers(onnxfix.repair(model), {"x": x}, [x.reshape(4, 6)])
+
+
+@pytest.mark.parametrize(
+    ("target", "level"), [([1, -1], "inferred"), ([1, -1, 2], "inferred"), ([-1, 2], "verified")]
+)
+def test_flat_rows_that_leave_behind_a_one_are_suspect(target, level):
+    body = "f = Reshape(x, flat)  y = Reshape(f, to)"
+    output = f"float[{','.join('?' * len(target))}] y"
+    model, x = graph(["batch", 2, 3], body, output, flat=[-1], to=target), weights(4, 2, 3)
+    fixed, report = onnxfix.repair_with_report(model)
+    assert_answers(fixed, {"x": x}, [x.reshape(target)])
+    assert report.axes[0].evidence == level
+    for finding in (f for f in report.findings if f.status == "suspect"):
+        by_row = onnxfix.repair(model, assume={finding.id: "traced"})
+        assert_answers(by_row, {"x": x}, [x.reshape(4, *target[1:])])
+    assert ("hidden-trace" in codes(report, "suspect")) == (level == "inferred")
 
 
 def test_a_minus_one_that_is_the_batch_is_healthy():

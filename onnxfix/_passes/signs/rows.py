@@ -43,6 +43,9 @@ def _views(analysis: ShapeAnalysis, batch: Symbol) -> Iterator[Sign]:
         elif count == 1 and (meeting := _meeting_after(analysis, batch, node)) is not None:
             message = f"Reshape joins all rows into one, and {label(meeting)} works across them"
             yield Sign(node, size, 1, message, sure=False)
+        elif count == 1 and (output := _joined_output(analysis, batch, node)) is not None:
+            message = f"Reshape joins all rows into one, and {output.name!r} has them so"
+            yield Sign(node, size, 1, message, sure=False)
 
 
 def _axis_with(analysis: ShapeAnalysis, value: ir.Value | None, batch: Symbol) -> int | None:
@@ -81,6 +84,16 @@ def _meeting_after(analysis: ShapeAnalysis, batch: Symbol, view: ir.Node) -> ir.
     reached = downstream(analysis.model, view.outputs)
     nodes = [*(a.node for a in roles.mixing(analysis, batch)), roles.picker(analysis, batch)]
     return next((node for node in nodes if node and reached.intersection(node.inputs)), None)
+
+
+def _joined_output(analysis: ShapeAnalysis, batch: Symbol, view: ir.Node) -> ir.Value | None:
+    """An output after `view` in which the rows share an axis, behind one of size 1."""
+    reached = downstream(analysis.model, view.outputs)
+    for value in (value for value in analysis.model.graph.outputs if value in reached):
+        shape, axis = analysis.sizes(value) or (), _axis_with(analysis, value, batch)
+        if axis is not None and Size.of(batch) not in shape and 1 in shape[:axis]:
+            return value
+    return None
 
 
 def _lost_offsets(analysis: ShapeAnalysis, batch: Symbol) -> Iterator[Sign]:
