@@ -16,6 +16,7 @@ BROADCASTING = family("""Add Sub Mul Div Pow Mod And Or Xor Equal Less Greater L
     StringConcat""")
 SUMS = family("ReduceSum ReduceSumSquare ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp")
 REDUCTIONS = (*SUMS, "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
+LENGTHENING = ("Concat", "Tile")  # along the rows, they put all of one piece before the next
 VIEWS = family("Reshape Flatten Squeeze Unsqueeze")
 # The elements of every input of a mixer reach its output; of a carrier, those of the first input.
 MIXERS = frozenset((*BROADCASTING, "Concat"))

@@ -194,19 +194,26 @@ def absorber(analysis: ShapeAnalysis, symbol: Symbol) -> ir.Node | None:
     the target `[5, -1]` both for `[5, batch*seq]` and for `[5*batch, seq]`.
     """
     size, own = analysis.solver.size, Size.of(symbol)
-    crossed = {size(across.dim.size) for across in mixing(analysis, symbol)} - {own}
-    for (node, _), operand in analysis.operands.items() if crossed else ():
+    crossing = {across.node for across in mixing(analysis, symbol) if size(across.dim.size) != own}
+    read = {value for node in crossing for value in node.inputs}
+    for (node, _), operand in analysis.operands.items() if crossing else ():
         if node.op_type != "Reshape" or -1 not in operand.stored:
             continue
         old, new = (analysis.sizes(value) or () for value in (node.inputs[0], node.outputs[0]))
         at = operand.stored.index(Size.of(-1))
-        if own not in old or not new or new[at] not in crossed:
+        rows = next((axis for axis, length in enumerate(old) if symbol in length.atoms), None)
+        if rows is None or not new or symbol not in new[at].atoms or new[at] == own:
             continue
-        rows, target = old.index(own), operand.stored
-        leads = product(old[:rows]) == product(new[:at])
-        trails = product(old[rows + 1 :]) == product(new[at + 1 :])
-        beside = [*(target[:at][-1:] if leads else ()), *(target[at + 1 :][:1] if trails else ())]
-        if any(entry.number for entry in beside):
+        # What lies between each number of the target and the axis that had the rows.
+        gaps = (
+            product(old[:rows]).divide(product(new[: k + 1]))
+            if k < at
+            else product(old[rows + 1 :]).divide(product(new[k:]))
+            for k, entry in enumerate(operand.stored)
+            if k != at and entry.number
+        )
+        is_beside = any(gap is None or gap == 1 for gap in gaps)
+        if is_beside and not read.isdisjoint(downstream(analysis.model, node.outputs)):
             return node
     return None
 

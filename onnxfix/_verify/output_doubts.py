@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnxfix._families import RECURRENT
+from onnxfix._families import LENGTHENING, RECURRENT
 from onnxfix._graphs import downstream, label
 from onnxfix._passes.batch import squeezed
 from onnxfix._shapes.analysis import ShapeAnalysis
@@ -17,7 +17,6 @@ from onnxfix._verify.exam import Exam
 Shape = Sequence[Size]
 CELLS = (*RECURRENT, "DynamicQuantizeLSTM")  # their states have the batch second
 FIRST_STATES = (5, 6)  # the operands of those
-LENGTHENING = ("Concat", "Tile")  # along the rows, they would put all of one piece before the next
 
 
 def frozen(exam: Exam, name: str) -> str | None:

@@ -255,3 +255,21 @@ def test_a_made_up_index_reaches_every_position_of_its_row(rows, follows):
     else:
         arrays = {"x": weights(3, LONGER, 5), "at": np.array([50, 3, 17])}
         assert_answers(onnxfix.repair(model, **options), arrays, picked(arrays))
+
+
+@pytest.mark.parametrize("doubling", ["Concat<axis=0>(x, x)", "Tile(x, twice)"])
+@pytest.mark.parametrize(
+    ("to", "last", "level"),
+    [
+        ([2, 1, -1, 3], "ReduceMean(r, axis)", "inferred"),  # or [2, batch, -1, 3]
+        ([2, 1, -1, 3], "Relu(r)", "inferred"),
+        ([-1, 1, 15], "ReduceMean(r, axis)", "inferred"),  # or [-1, batch, 15]
+        ([-1, 3], "ReduceMean(r, axis)", "verified"),
+        ([2, -1, 5, 3], "Relu(r)", "verified"),
+    ],
+)
+def test_doubled_rows_in_a_minus_one_may_have_been_a_single_row(doubling, to, last, level):
+    body = f"d = {doubling}  r = Reshape(d, to)  y = {last}"
+    output = f"float[{','.join('?' * len(to))}] y"
+    model = graph(["batch", 5, 3], body, output, to=to, twice=[2, 1, 1], axis=[to.index(-1)])
+    assert axis_of(model).evidence == level

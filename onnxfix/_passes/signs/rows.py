@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix._families import VIEWS
+from onnxfix._families import LENGTHENING, VIEWS
 from onnxfix._graphs import downstream, label
 from onnxfix._passes.signs.sign import Sign
 from onnxfix._shapes import roles
@@ -76,6 +76,11 @@ def _blocks_before_rows(analysis: ShapeAnalysis, batch: Symbol) -> dict[ir.Value
                 if (known := blocks.get(node.inputs[index])) is not None:
                     within = known // max(outside(node.inputs[index], source), 1)
                     blocks[value] = outside(value, axis) * within
+            if value not in blocks and node.op_type in LENGTHENING and node.inputs[0] in blocks:
+                whole, piece = (analysis.sizes(v) or () for v in (value, node.inputs[0]))
+                copies = whole[axis].divide(piece[axis]) if len(piece) == len(whole) else None
+                if copies is not None and copies.number:
+                    blocks[value] = blocks[node.inputs[0]] * copies.number
     return {value: count for value, count in blocks.items() if count}
 
 
