@@ -132,21 +132,30 @@ class Size:
     def traced(self) -> int:
         return int(self.evaluate({}))
 
-    @functools.cached_property
-    def _is_huge(self) -> bool:
-        """Whether int64 may overflow, as where a model says "to the end" by its largest number."""
-        pairs = (atom for atom in self.atoms if isinstance(atom, Pair))
-        sizes = (self, *(side for pair in pairs for side in (pair.left, pair.right)))
-        return any(abs(c) >= 1 << 32 for size in sizes for _, c in size.terms)
-
     def evaluate(self, values: Mapping[Symbol, Any]) -> Any:
         """The value at integers or arrays of them. Symbols left out take their traced value."""
+        arrays = {s: v for s in self.symbols if isinstance(v := values.get(s), np.ndarray)}
+        if arrays:
+            tops = {s: int(np.abs(values.get(s, s.traced)).max(initial=1)) for s in self.symbols}
+            if self._bound(tops) >= ENDLESS:  # int64 may overflow, and Python's integers do not
+                values = {**values, **{s: array.astype(object) for s, array in arrays.items()}}
+        return self._at(values)
 
+    def _bound(self, tops: Mapping[Symbol, int]) -> int:
+        """No step of an evaluation exceeds this, if no symbol exceeds its top."""
+
+        def of(atom: Atom) -> int:
+            if isinstance(atom, Symbol):
+                return tops[atom]
+            return max(atom.left._bound(tops), atom.right._bound(tops))
+
+        return sum(abs(c) * math.prod(map(of, monomial)) for monomial, c in self.terms)
+
+    def _at(self, values: Mapping[Symbol, Any]) -> Any:
         def atom_value(atom: Atom) -> Any:
             if isinstance(atom, Symbol):
-                value = values.get(atom, atom.traced)
-                return value.astype(object) if self._is_huge and np.ndim(value) else value
-            left, right = atom.left.evaluate(values), atom.right.evaluate(values)
+                return values.get(atom, atom.traced)
+            left, right = atom.left._at(values), atom.right._at(values)
             if atom.is_floor:
                 return left // (right + (right == 0))
             return min(left, right) if type(left) is type(right) is int else np.minimum(left, right)

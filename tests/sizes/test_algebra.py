@@ -106,3 +106,12 @@ def test_equal_formulas_have_one_normal_form():
     assert (4 * A + 2) // 2 == 2 * A + 1
     assert minimum(A, A + 1) == A
     assert 2 * (B // 2) != B
+
+
+def test_arrays_of_sizes_do_not_overflow():
+    size = minimum(A * A * A * A * A * B, C * C * C * C * C * C) * (B // 2)
+    a, grid = 40_000, np.array([1, 9, 4000])
+    for c in (7, 50_000):
+        got = size.evaluate(dict(zip(SYMBOLS, (a, grid, c), strict=True)))
+        assert got.tolist() == [min(a**5 * b, c**6) * (b // 2) for b in grid.tolist()]
+    assert (B * B * B * B * B * B).evaluate({SYMBOLS[1]: grid}).tolist() == [1, 9**6, 4000**6]
