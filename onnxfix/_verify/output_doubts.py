@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnxfix._families import LENGTHENING, RECURRENT
 from onnxfix._graphs import downstream, label
 from onnxfix._passes.batch import squeezed
+from onnxfix._passes.batch.layouts import ONE
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.roles import behind, is_made_by_layer
 from onnxfix._sizes.algebra import Size
@@ -57,10 +58,14 @@ def other_source(exam: Exam, name: str) -> str | None:
     shapes = {v.name: exam.analysis.sizes(v) or () for v in exam.analysis.model.graph.outputs}
     longer = (n for n in analysis.nodes if n.op_type in LENGTHENING and n.outputs[0] not in axes)
     lengthened = downstream(model, (n.outputs[0] for n in longer if axes.keys() & set(n.inputs)))
+    views = (n.outputs[0] for n in analysis.nodes if n.op_type in squeezed.REGROUPING)
+    guessed = downstream(model, (v for v in views if (analysis.sizes(v) or ()).count(ONE) > 1))
     for value in (v for v in model.graph.outputs if v.name not in exam.request.required):
         row, shape = analysis.sizes(value) or (), shapes.get(value.name, ())
         if row and value in lost and (node := lost[value].rearranged) is not None:
             return f"{label(node)} may put the batch elsewhere in {value.name!r}"
+        if value in lost and value in guessed and ONE in row:
+            return f"an axis of size 1 in {value.name!r} may be the batch"
         if value in lengthened and _joins(shape, batch):
             return f"the rows in {value.name!r} may take turns"
         is_in_row = batch in shape and len(row) == len(shape)
@@ -85,6 +90,7 @@ def other_layout(exam: Exam, name: str) -> str | None:
     given = (shape for key, shape in exam.binding.inputs.items() if key not in states)
     inputs = [[dim.size for dim in shape or ()] for shape in given]
     like_input = any(_stands_behind_ones(shape, batch) for shape in inputs)
+    swapped = _swapped_with_a_length(exam, batch, inputs)
     for output, shape in shapes.items():
         if output in declared and shape[declared[output]] == batch:
             continue
@@ -94,11 +100,34 @@ def other_layout(exam: Exam, name: str) -> str | None:
             return f"an earlier axis of {output!r} may be the batch"
         if output in viewed:
             return f"another axis of size 1 in {output!r} may be the batch"
+        if output in swapped:
+            return f"the batch of {output!r} was moved past a length that may have been traced at 1"
         others = (other for other in shapes.values() if other is not shape)
         alone = not any(other[0] == first and 1 not in other for other in others)
         if _joins(shape, batch) and alone and any(size.traced == 1 for size in shape):
             return f"an axis of size 1 in {output!r} may be the batch"
     return None
+
+
+def _swapped_with_a_length(exam: Exam, batch: Size, inputs: Sequence[Shape]) -> set[str | None]:
+    """Outputs after a move of the batch, which have it on another side of a length than any input.
+
+    If the length was traced at 1 too, a Reshape's `[-1, 1]` fits both orders.
+    """
+    analysis, symbols = exam.analysis, exam.binding.symbols
+    lengths = [Size.of(symbols[n]) for n, axis in exam.request.axes.items() if axis.traced is None]
+    moved = {f.node for f in exam.candidate.findings if f.code == "batch-moved" and f.before}
+    starts = (value for node in analysis.nodes if label(node) in moved for value in node.outputs)
+    reached = downstream(analysis.model, starts)
+
+    def orders(shape: Shape) -> set[tuple[Size, bool]]:
+        found = (length for length in lengths if length in shape and batch in shape)
+        return {(length, shape.index(length) < shape.index(batch)) for length in found}
+
+    given = {order for shape in inputs for order in orders(shape)}
+    opposite = {(length, not is_first) for length, is_first in given} - given
+    outputs = (value for value in analysis.model.graph.outputs if value in reached)
+    return {value.name for value in outputs if opposite & orders(analysis.sizes(value) or ())}
 
 
 def _states(analysis: ShapeAnalysis) -> set[str | None]:

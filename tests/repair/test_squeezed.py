@@ -140,3 +140,20 @@ def test_an_axis_that_was_counted_without_the_declared_batch_moves(axis):
     one = declared(f"s = Squeeze(x)  y = Softmax<axis={axis}>(s)", "8,5")
     want = np.stack([run(one, {"x": row[None]})[0] for row in X])
     np.testing.assert_allclose(run(onnxfix.repair(one), {"x": X})[0], want, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("to", "want"), [([1, 8, 5, 1], (8, 5, 4)), ([1, 40, 1], (40, 4))])
+def test_a_squeeze_of_another_one_than_the_batch_drops_no_batch(to, want):
+    one = graph([8, 5, 1], "r = Reshape(x, to)  y = Squeeze(r, front)", to=to, front=[0])
+    fixed, report = onnxfix.repair_with_report(one, shapes={"x": {2: "batch"}})
+    x = weights(8, 5, 4)
+    np.testing.assert_array_equal(run(fixed, {"x": x})[0], x.reshape(want))
+    assert "squeezed-batch" not in codes(report)
+
+
+@pytest.mark.parametrize(("to", "level"), [([1, 1, 40], "inferred"), ([1, 40], "verified")])
+def test_a_squeeze_after_a_view_with_several_ones_may_have_dropped_another(to, level):
+    one = graph([1, 8, 5], "r = Reshape(x, to)  y = Squeeze(r, front)", to=to, front=[0])
+    fixed, report = onnxfix.repair_with_report(one, shapes=BATCH)
+    np.testing.assert_array_equal(run(fixed, {"x": X})[0], X.reshape(4, *to[1:]))
+    assert evidence(report) == {"batch": level}

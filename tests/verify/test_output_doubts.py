@@ -120,3 +120,20 @@ def test_a_source_that_lengthens_its_batch_may_hold_it_elsewhere(body, want, lev
     rows = np.stack([run(one, {"x": row[None]})[0] for row in x])
     np.testing.assert_allclose(run(fixed, {"x": x})[0], rows.reshape(want), rtol=1e-5, atol=1e-6)
     assert report.axes[0].evidence == level
+
+
+@pytest.mark.parametrize(
+    ("body", "said", "level"),
+    [
+        ("y = Reshape(x, to)", {}, "inferred"),  # or [-1, seq, 6]
+        ("y = Reshape(x, to)", {"y": ["seq", "batch", 6]}, "verified"),
+        ("t = Transpose<perm=[1,0,2]>(x)  y = Reshape(t, to)", {}, "verified"),
+    ],
+)
+def test_a_batch_that_was_moved_past_a_length_may_have_stayed(body, said, level):
+    model, x = graph([1, "seq", 6], body, "float[?,?,?] y", to=[-1, 1, 6]), weights(4, 7, 6)
+    fixed, report = onnxfix.repair_with_report(model, shapes=BATCH["shapes"] | said)
+    np.testing.assert_array_equal(run(fixed, {"x": x})[0], x.transpose(1, 0, 2))
+    assert report.axes[0].evidence == level
+    moves = [finding for finding in report.findings if finding.code == "batch-moved"]
+    assert bool(moves) == ("Transpose" not in body)

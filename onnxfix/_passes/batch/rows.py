@@ -118,13 +118,14 @@ class Batcher:
         )
 
     def _report_reordering(self, value: ir.Value) -> None:
-        """Say so if an output's rows are moved to lie one after the other along a longer axis."""
+        """Say so if an output's rows are moved, to an axis of their own or along a longer one."""
         row, node = self.placement.row(value), value.producer()
         have, want = self.placement.layouts[value], self.placement.wanted[value]
         is_moved = layouts.prefix(row, have) != layouts.prefix(row, want)
-        if node and is_moved and want != layouts.LIFTED and row[want.axis] != 1:
+        if node and is_moved and want != layouts.LIFTED:
             before, after = (listed(self._shown(value, layout)) for layout in (have, want))
-            message = f"{value.name!r} gets its rows one after the other"
+            how = "on an axis of their own" if row[want.axis] == 1 else "one after the other"
+            message = f"{value.name!r} gets its rows {how}"
             self.rewrite.found("batch-moved", node, message, before, after)
 
     def _shape(self, node: ir.Node) -> None:

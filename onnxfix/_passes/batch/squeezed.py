@@ -20,7 +20,7 @@ from onnxfix._rewrite.saved_shapes import with_ranks
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.facts import SqueezedAxes
 from onnxfix._shapes.lift import Row
-from onnxfix._sizes.algebra import Size
+from onnxfix._sizes.algebra import Size, product
 
 CODE = "squeezed-batch"
 REGROUPING = ("Reshape", "Flatten")  # the source says anew where the rows lie
@@ -93,8 +93,10 @@ def _carried(
     """The axis of each result that is the batch, and nothing else."""
     own = {index: axes[value] for index, value in enumerate(node.inputs) if value and value in axes}
     if node.op_type in REGROUPING:
-        row = list(analysis.sizes(node.outputs[0]) or ())
-        return {node.outputs[0]: row.index(ONE)} if ONE in row else {}
+        old, new = (analysis.sizes(v) or () for v in (node.inputs[0], node.outputs[0]))
+        ones = [axis for axis, size in enumerate(new) if size == ONE]
+        in_place = [a for a in ones if 0 in own and product(new[:a]) == product(old[: own[0]])]
+        return {node.outputs[0]: (in_place or ones)[0]} if ones else {}
     for lane in analysis.lanes.get(node, ()):
         if lane.dim.size == 1 and own.items() & lane.inputs.items():
             return {v: lane.outputs[i] for i, v in enumerate(node.outputs) if i in lane.outputs}
