@@ -1,5 +1,6 @@
 """Inputs that are declared dynamic over a graph that is not, and the shapes that are saved."""
 
+import numpy as np
 import pytest
 
 import onnxfix
@@ -69,3 +70,24 @@ def test_a_limit_that_cannot_be_derived_is_no_fault():
     fixed, report = onnxfix.repair_with_report(model, batch="none")
     assert (report.outcome, codes(report, "note")) == ("unchanged", {"limit"})
     assert_answers(fixed, {"x": weights(2, 8)}, [weights(2, 8).reshape(4, 4)])
+
+
+@pytest.mark.parametrize(("row", "target"), [([1], [1, -1]), ([6], [1, -1, 6])])
+def test_whole_rows_that_leave_behind_a_one_are_suspect(row, target):
+    output = f"float[{','.join('?' * len(target))}] y"
+    model, x = graph(["batch", *row], "y = Reshape(x, to)", output, to=target), weights(4, *row)
+    fixed, report = onnxfix.repair_with_report(model)
+    assert_answers(fixed, {"x": x}, [x.reshape(target)])
+    assert report.axes[0].evidence == "inferred"
+    (suspect,) = (f for f in report.findings if f.status == "suspect")
+    by_row = onnxfix.repair(model, assume={suspect.id: "traced"})
+    assert_answers(by_row, {"x": x}, [x.reshape(4, *target[1:])])
+
+
+def test_rows_may_go_behind_a_one_for_a_recurrence():
+    body = 'v = Reshape(x, to)  "", y = RNN<hidden_size=2>(v, w, r)'
+    w, r, x = weights(1, 2, 6), weights(1, 2, 2), weights(4, 6)
+    model = graph(["batch", 6], body, "float[?,?,?] y", to=[1, -1, 6], w=w, r=r)
+    fixed, report = onnxfix.repair_with_report(model)
+    assert_answers(fixed, {"x": x}, [np.tanh(x @ w[0].T)[None]])
+    assert report.axes[0].evidence == "verified" and not codes(report, "suspect")

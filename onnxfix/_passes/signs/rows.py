@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix._families import LENGTHENING, VIEWS
+from onnxfix._families import LENGTHENING, RECURRENT, VIEWS
 from onnxfix._graphs import downstream, label
 from onnxfix._passes.signs.sign import Sign
 from onnxfix._shapes import roles
@@ -92,11 +92,16 @@ def _meeting_after(analysis: ShapeAnalysis, batch: Symbol, view: ir.Node) -> ir.
 
 
 def _joined_output(analysis: ShapeAnalysis, batch: Symbol, view: ir.Node) -> ir.Value | None:
-    """An output after `view` in which the rows share an axis, behind one of size 1."""
-    reached = downstream(analysis.model, view.outputs)
+    """An output after `view` that has the rows behind an axis of size 1.
+
+    A recurrence wants its batch second, which is reason enough for such a view.
+    """
+    cells = [node for node in analysis.nodes if node.op_type in RECURRENT]
+    reached, direct = (downstream(analysis.model, view.outputs, but) for but in ((), cells))
     for value in (value for value in analysis.model.graph.outputs if value in reached):
         shape, axis = analysis.sizes(value) or (), _axis_with(analysis, value, batch)
-        if axis is not None and Size.of(batch) not in shape and 1 in shape[:axis]:
+        is_unexplained = value in direct or Size.of(batch) not in shape
+        if axis is not None and is_unexplained and 1 in shape[:axis]:
             return value
     return None
 
