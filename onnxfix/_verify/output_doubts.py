@@ -58,8 +58,8 @@ def other_source(exam: Exam, name: str) -> str | None:
     shapes = {v.name: exam.analysis.sizes(v) or () for v in exam.analysis.model.graph.outputs}
     longer = (n for n in analysis.nodes if n.op_type in LENGTHENING and n.outputs[0] not in axes)
     lengthened = downstream(model, (n.outputs[0] for n in longer if axes.keys() & set(n.inputs)))
-    views = (n.outputs[0] for n in analysis.nodes if n.op_type in squeezed.REGROUPING)
-    guessed = downstream(model, (v for v in views if (analysis.sizes(v) or ()).count(ONE) > 1))
+    views = (node for node in analysis.nodes if node.op_type in squeezed.REGROUPING)
+    guessed = squeezed.after_several_ones(analysis, views)
     for value in (v for v in model.graph.outputs if v.name not in exam.request.required):
         row, shape = analysis.sizes(value) or (), shapes.get(value.name, ())
         if row and value in lost and (node := lost[value].rearranged) is not None:

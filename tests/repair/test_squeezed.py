@@ -148,7 +148,7 @@ def test_a_squeeze_of_another_one_than_the_batch_drops_no_batch(to, want):
     fixed, report = onnxfix.repair_with_report(one, shapes={"x": {2: "batch"}})
     x = weights(8, 5, 4)
     np.testing.assert_array_equal(run(fixed, {"x": x})[0], x.reshape(want))
-    assert "squeezed-batch" not in codes(report)
+    assert "squeezed-batch" not in codes(report, "note")
 
 
 @pytest.mark.parametrize(("to", "level"), [([1, 1, 40], "inferred"), ([1, 40], "verified")])
@@ -157,3 +157,15 @@ def test_a_squeeze_after_a_view_with_several_ones_may_have_dropped_another(to, l
     fixed, report = onnxfix.repair_with_report(one, shapes=BATCH)
     np.testing.assert_array_equal(run(fixed, {"x": X})[0], X.reshape(4, *to[1:]))
     assert evidence(report) == {"batch": level}
+
+
+@pytest.mark.parametrize(
+    ("to", "want"), [([1, 40, 1], X.reshape(4, 40).T), ([1, 40], X.reshape(4, 40))]
+)
+def test_an_output_keeps_its_rank_if_a_one_is_left_that_may_be_the_batch(to, want):
+    body = "f = Reshape(x, flat)  r = Reshape(f, to)  y = Squeeze(r, front)"
+    one = graph([1, 8, 5], body, flat=[40], to=to, front=[0])
+    fixed, report = onnxfix.repair_with_report(one, shapes=BATCH)
+    np.testing.assert_array_equal(run(fixed, {"x": X})[0], want)
+    assert ("squeezed-batch" in codes(report, "note")) == (to == [1, 40])
+    assert to == [1, 40] or evidence(report) == {"batch": "inferred"}

@@ -6,7 +6,7 @@ Gemm(Squeeze(x[1,8,1]))  gives [6] for one row, and [batch, 6] for several
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -37,9 +37,22 @@ class Loss:
 
 
 def outputs(analysis: ShapeAnalysis, inputs: Mapping[str, int]) -> dict[ir.Value, Loss]:
-    """Those that lost the batch and did not get it back. The analysis is of a single row."""
-    _, lost = follow(analysis, inputs)
-    return {v: lost[v] for v in analysis.model.graph.outputs if v in lost and analysis.sizes(v)}
+    """Those that lost the batch and did not get it back. The analysis is of a single row.
+
+    Where a view picks the trail up among several 1s, one that is left may be the batch.
+    """
+    axes, lost = follow(analysis, inputs)
+    views = (n for n in analysis.nodes if n.op_type in REGROUPING and n.inputs[0] not in axes)
+    guessed = after_several_ones(analysis, (n for n in views if n.outputs[0] in axes))
+    rows = {v: row for v in analysis.model.graph.outputs if (row := analysis.sizes(v))}
+    return {v: lost[v] for v in rows if v in lost and not (v in guessed and ONE in rows[v])}
+
+
+def after_several_ones(analysis: ShapeAnalysis, views: Iterable[ir.Node]) -> set[ir.Value]:
+    """What follows from those of the views that have more than one axis of size 1."""
+    results = (node.outputs[0] for node in views)
+    several = (value for value in results if (analysis.sizes(value) or ()).count(ONE) > 1)
+    return downstream(analysis.model, several)
 
 
 def follow(
