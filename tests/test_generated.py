@@ -9,9 +9,9 @@ PROGRAMS = 40
 RIGHT = 16  # of these, with every axis freed; most of the others are ambiguous on purpose
 
 
-def cases(mode, folder):
+def cases(mode, folder, start=0, count=PROGRAMS):
     command = [sys.executable, "-m", "benchmarks.generated", "--mode", mode, "--jobs", "1"]
-    command += ["--programs", str(PROGRAMS), "--json", folder / "cases.json"]
+    command += ["--start", str(start), "--programs", str(count), "--json", folder / "cases.json"]
     subprocess.run(command, cwd=Path(__file__).parent.parent, check=True)
     return [case | case["outcome"] for case in json.loads((folder / "cases.json").read_text())]
 
@@ -37,3 +37,8 @@ def test_other_axes_are_freed_and_none_is_verified_wrongly(tmp_path):
     assert sum(case["verdict"] == "right" for case in found) >= RIGHT
     assert [case for case in found if case["verdict"] in ("crash", "broken")] == []
     assert [c for c in found if c["verdict"] == "misverified"] == []
+
+
+def test_a_reading_that_leaves_a_split_an_empty_axis_is_no_crash(tmp_path):
+    (case,) = cases("all", tmp_path, start=2604368, count=1)
+    assert case["verdict"] in ("right", "refused")

@@ -254,7 +254,7 @@ def _settle_point(op: Site, dim: Dim, position: Dim, topic: str) -> None:
     number, whole, size = position.traced, dim.traced, dim.size
     if not op.solver.size(position.size).has(Kind.MAYBE_BAKED):
         return
-    if not size.has(Kind.FREE, Kind.OPAQUE):
+    if not whole or not size.has(Kind.FREE, Kind.OPAQUE):  # an empty axis has no shares
         op.fix(position)
         return
     if (found := _at_part(dim, number)) is not None:
