@@ -56,7 +56,7 @@ def doubt(exam: Exam, name: str, taken: Iterable[Mapping[str, int]]) -> str | No
             or output_doubts.other_order(exam, name)
             or output_doubts.other_source(exam, name)
         )
-    return None
+    return output_doubts.left_at_one(exam, name)
 
 
 def beyond_lone_blocks(exam: Exam, name: str) -> Iterator[Callable[[int], bool]]:

@@ -31,6 +31,18 @@ def frozen(exam: Exam, name: str) -> str | None:
     return None
 
 
+def left_at_one(exam: Exam, name: str) -> str | None:
+    """An output with a 1 and no batch, in a file that holds the traced size of another axis."""
+    symbol, axes = exam.binding.symbols[name], exam.request.axes
+    if axes[name].needs_work or not any(axis.baked for axis in axes.values()):
+        return None
+    for value in (v for v in exam.analysis.model.graph.outputs if v.name in exam.data_outputs):
+        shape = exam.analysis.sizes(value) or ()
+        if ONE in shape and not any(symbol in size.symbols for size in shape):
+            return f"an axis of size 1 in {value.name!r} may be the batch"
+    return None
+
+
 def other_order(exam: Exam, name: str) -> str | None:
     """Rows that were moved to lie one after the other. Left alone, they would take turns."""
     analysis, batch = exam.analysis, Size.of(exam.binding.symbols[name])

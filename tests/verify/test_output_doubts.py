@@ -137,3 +137,12 @@ def test_a_batch_that_was_moved_past_a_length_may_have_stayed(body, said, level)
     assert report.axes[0].evidence == level
     moves = [finding for finding in report.findings if finding.code == "batch-moved"]
     assert bool(moves) == ("Transpose" not in body)
+
+
+@pytest.mark.parametrize(("to", "level"), [([8, 1], "inferred"), ([-1, 1], "verified")])
+def test_a_one_in_a_baked_file_may_be_the_batch_that_an_output_lacks(to, level):
+    body = "f = Flatten(x)  m = ReduceMean(f, last)  y = Reshape(m, to)"
+    model, x = graph(["seq", 4, "batch"], body, "float[?,?] y", last=[1], to=to), weights(5, 4, 3)
+    fixed, report = onnxfix.repair_with_report(model)
+    np.testing.assert_allclose(run(fixed, {"x": x})[0], x.mean((1, 2))[:, None], atol=1e-6)
+    assert {axis.name: axis.evidence for axis in report.axes}["batch"] == level
