@@ -55,6 +55,8 @@ def downstream(
 ) -> set[ir.Value]:
     """The values that the elements of `sources` reach, other than through the nodes in `but`."""
     reached = set(sources)
+    if not reached:
+        return reached
     for node in model.graph.all_nodes():
         inside = with_bodies(node)
         readers = (n for n in inside if n.op_type not in ("Shape", "Size") and n not in but)

@@ -46,18 +46,23 @@ def left_at_one(exam: Exam, name: str) -> str | None:
 def other_order(exam: Exam, name: str) -> str | None:
     """Rows that were moved to lie one after the other. Left alone, they would take turns."""
     analysis, batch = exam.analysis, Size.of(exam.binding.symbols[name])
-    found = [f for f in exam.candidate.findings if f.code == "batch-moved"]
-    moved, lifted = ({f.node for f in found if bool(f.before) is kind} for kind in (True, False))
+    moved, lifted = _moved_and_lifted(exam)
     flat = [v for v in analysis.model.graph.outputs if _joins(analysis.sizes(v) or (), batch)]
-    for node in (n for n in analysis.nodes if flat and found):
+    for node in (n for n in analysis.nodes if flat and (moved or lifted)):
         joined = [v for v in node.outputs if _joins(analysis.sizes(v) or (), batch)]
         joined = joined if label(node) in moved else []
         if node.op_type in LENGTHENING and label(node) in lifted:
             joined = list(node.outputs)
-        reached = downstream(analysis.model, joined) if joined else set()
+        reached = downstream(analysis.model, joined)
         for value in (v for v in flat if v in reached):
             return f"the rows in {value.name!r} may take turns, from {label(node)} on"
     return None
+
+
+def _moved_and_lifted(exam: Exam) -> tuple[set[str | None], set[str | None]]:
+    """The nodes at which the batch changed its axis, and those that were shifted to make room."""
+    found = [f for f in exam.candidate.findings if f.code == "batch-moved"]
+    return {f.node for f in found if f.before}, {f.node for f in found if not f.before}
 
 
 def other_source(exam: Exam, name: str) -> str | None:
@@ -128,7 +133,7 @@ def _swapped_with_a_length(exam: Exam, batch: Size, inputs: Sequence[Shape]) -> 
     """
     analysis, symbols = exam.analysis, exam.binding.symbols
     lengths = [Size.of(symbols[n]) for n, axis in exam.request.axes.items() if axis.traced is None]
-    moved = {f.node for f in exam.candidate.findings if f.code == "batch-moved" and f.before}
+    moved, _ = _moved_and_lifted(exam)
     starts = (value for node in analysis.nodes if label(node) in moved for value in node.outputs)
     reached = downstream(analysis.model, starts)
 
