@@ -23,5 +23,5 @@ MIXERS = frozenset((*BROADCASTING, "Concat"))
 CARRIERS = frozenset((*UNARY, *VIEWS, *family("Transpose Expand Tile Slice Split Gather Pad")))
 # These derive one scale from the whole tensor, and so from all its rows.
 DYNAMIC_QUANTIZERS = family("DynamicQuantizeLinear DynamicQuantizeMatMul DynamicQuantizeLSTM")
-RECURRENT = family("LSTM GRU RNN")  # their steps and states have the batch second
+RECURRENT = family("LSTM GRU RNN DynamicQuantizeLSTM")  # steps and states have the batch second
 LAYERS = (*family("Conv ConvTranspose MatMul Gemm"), *RECURRENT)  # they multiply by weights

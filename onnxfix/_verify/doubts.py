@@ -50,13 +50,15 @@ def doubt(exam: Exam, name: str, taken: Iterable[Mapping[str, int]]) -> str | No
         return f"the model may have been traced at {where(dict(sizes))}"
     for finding in (f for f in exam.candidate.findings if _guesses_the_rows(exam, f, name)):
         return f"another piece of {finding.node} may hold the rows"
-    if axis.traced == 1 and axis.needs_work:
-        return (
-            output_doubts.other_layout(exam, name)
-            or output_doubts.other_order(exam, name)
-            or output_doubts.other_source(exam, name)
-        )
-    return output_doubts.left_at_one(exam, name)
+    holds_sizes = axis.needs_work or any(other.baked for other in exam.request.axes.values())
+    if axis.traced not in (1, None) or not holds_sizes:
+        return None
+    return (
+        output_doubts.other_layout(exam, name)
+        or output_doubts.other_order(exam, name)
+        or output_doubts.other_source(exam, name)
+        or output_doubts.left_at_one(exam, name)
+    )
 
 
 def beyond_lone_blocks(exam: Exam, name: str) -> Iterator[Callable[[int], bool]]:

@@ -16,8 +16,7 @@ from onnxfix._sizes.algebra import Size
 from onnxfix._verify.exam import Exam
 
 Shape = Sequence[Size]
-CELLS = (*RECURRENT, "DynamicQuantizeLSTM")  # their states have the batch second
-FIRST_STATES = (5, 6)  # the operands of those
+FIRST_STATES = (5, 6)  # operands of a recurrence
 
 
 def frozen(exam: Exam, name: str) -> str | None:
@@ -32,10 +31,8 @@ def frozen(exam: Exam, name: str) -> str | None:
 
 
 def left_at_one(exam: Exam, name: str) -> str | None:
-    """An output with a 1 and no batch, in a file that holds the traced size of another axis."""
-    symbol, axes = exam.binding.symbols[name], exam.request.axes
-    if axes[name].needs_work or not any(axis.baked for axis in axes.values()):
-        return None
+    """An output with a 1 and no batch."""
+    symbol = exam.binding.symbols[name]
     for value in (v for v in exam.analysis.model.graph.outputs if v.name in exam.data_outputs):
         shape = exam.analysis.sizes(value) or ()
         if ONE in shape and not any(symbol in size.symbols for size in shape):
@@ -149,7 +146,7 @@ def _swapped_with_a_length(exam: Exam, batch: Size, inputs: Sequence[Shape]) -> 
 
 def _states(analysis: ShapeAnalysis) -> set[str | None]:
     """The names of what goes into the first state of a recurrence, or comes from its last."""
-    cells = [node for node in analysis.nodes if node.op_type in CELLS]
+    cells = [node for node in analysis.nodes if node.op_type in RECURRENT]
     if not cells:
         return set()
     lasts = downstream(analysis.model, (v for node in cells for v in node.outputs[1:]), but=cells)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxfix
-from tests.helpers import graph, run, weights
+from tests.helpers import assert_answers, graph, run, weights
 
 BATCH = {"shapes": {"x": {0: "batch"}}}
 SHORTER = {"shapes": {"x": ["batch", "seq"]}, "ranges": {"seq": (2, 12)}}
@@ -145,4 +145,14 @@ def test_a_one_in_a_baked_file_may_be_the_batch_that_an_output_lacks(to, level):
     model, x = graph(["seq", 4, "batch"], body, "float[?,?] y", last=[1], to=to), weights(5, 4, 3)
     fixed, report = onnxfix.repair_with_report(model)
     np.testing.assert_allclose(run(fixed, {"x": x})[0], x.mean((1, 2))[:, None], atol=1e-6)
+    assert {axis.name: axis.evidence for axis in report.axes}["batch"] == level
+
+
+@pytest.mark.parametrize(("keep", "level"), [(1, "inferred"), (0, "verified")])
+def test_a_declared_batch_in_a_baked_file_may_belong_to_the_one_before_it(keep, level):
+    body = f"f = Reshape(x, to)  y = ReduceMean<keepdims={keep}>(f, first)"
+    output = "float[?,?] y" if keep else "float[?] y"
+    model, x = graph(["seq", 4, "batch"], body, output, first=[0], to=[20, -1]), weights(7, 4, 3)
+    fixed, report = onnxfix.repair_with_report(model, traced={"seq": 5})
+    assert_answers(fixed, {"x": x}, [x.reshape(28, 3).mean(0, keepdims=bool(keep))])
     assert {axis.name: axis.evidence for axis in report.axes}["batch"] == level
