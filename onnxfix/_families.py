@@ -17,7 +17,8 @@ BROADCASTING = family("""Add Sub Mul Div Pow Mod And Or Xor Equal Less Greater L
 SUMS = family("ReduceSum ReduceSumSquare ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp")
 REDUCTIONS = (*SUMS, "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
 LENGTHENING = ("Concat", "Tile")  # along the rows, they put all of one piece before the next
-VIEWS = family("Reshape Flatten Squeeze Unsqueeze")
+REGROUPING = ("Reshape", "Flatten")  # the source says anew where the rows lie
+VIEWS = (*REGROUPING, "Squeeze", "Unsqueeze")
 # The elements of every input of a mixer reach its output; of a carrier, those of the first input.
 MIXERS = frozenset((*BROADCASTING, "Concat"))
 CARRIERS = frozenset((*UNARY, *VIEWS, *family("Transpose Expand Tile Slice Split Gather Pad")))

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxfix._families import LENGTHENING, RECURRENT
+from onnxfix._families import LENGTHENING, RECURRENT, REGROUPING, VIEWS
 from onnxfix._graphs import downstream, label
 from onnxfix._passes.batch import squeezed
 from onnxfix._passes.batch.layouts import ONE
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.roles import behind, is_made_by_layer
-from onnxfix._sizes.algebra import Size
+from onnxfix._sizes.algebra import Size, product
 from onnxfix._verify.exam import Exam
 
 Shape = Sequence[Size]
@@ -72,20 +72,44 @@ def other_source(exam: Exam, name: str) -> str | None:
     shapes = {v.name: exam.analysis.sizes(v) or () for v in exam.analysis.model.graph.outputs}
     longer = (n for n in analysis.nodes if n.op_type in LENGTHENING and n.outputs[0] not in axes)
     lengthened = downstream(model, (n.outputs[0] for n in longer if axes.keys() & set(n.inputs)))
-    views = (node for node in analysis.nodes if node.op_type in squeezed.REGROUPING)
+    views = (node for node in analysis.nodes if node.op_type in REGROUPING)
     guessed = squeezed.after_several_ones(analysis, views)
+    turning, columns = _after_inner_batch(analysis, axes)
     for value in (v for v in model.graph.outputs if v.name not in exam.request.required):
         row, shape = analysis.sizes(value) or (), shapes.get(value.name, ())
         if row and value in lost and (node := lost[value].rearranged) is not None:
             return f"{label(node)} may put the batch elsewhere in {value.name!r}"
         if value in lost and value in guessed and ONE in row:
             return f"an axis of size 1 in {value.name!r} may be the batch"
-        if value in lengthened and _joins(shape, batch):
+        if value in columns and shape[1:][-1:] == (batch,):
+            return f"the last axis of {value.name!r} may be a 1, after rows that take turns"
+        if (value in lengthened or value in turning) and _joins(shape, batch):
             return f"the rows in {value.name!r} may take turns"
         is_in_row = batch in shape and len(row) == len(shape)
         if is_in_row and is_made_by_layer(analysis, value, shape.index(batch)):
             return f"the batch of {value.name!r} is on an axis that a layer made"
     return None
+
+
+def _after_inner_batch(
+    analysis: ShapeAnalysis, axes: Mapping[ir.Value, int]
+) -> tuple[set[ir.Value], set[ir.Value]]:
+    """What follows from the views of a single row that have the batch behind a longer axis.
+
+    First from those that drop it, up to where it is back, and then from those that end in a 1.
+    """
+    dropped, columns = [], []
+    for node in (n for n in analysis.nodes if n.op_type in VIEWS):
+        source, result = node.inputs[0], node.outputs[0]
+        if source not in axes or product((analysis.sizes(source) or ())[: axes[source]]) == ONE:
+            continue
+        new = analysis.sizes(result) or ()
+        if not axes.get(result):  # a 1 in front may be a literal one
+            dropped.append(result)
+        elif node.op_type in REGROUPING and axes[result] == len(new) - 1:
+            columns.append(result)
+    regaining = [node for node in analysis.nodes if any(axes.get(v) for v in node.outputs)]
+    return downstream(analysis.model, dropped, regaining), downstream(analysis.model, columns)
 
 
 def _joins(shape: Shape, batch: Size) -> bool:

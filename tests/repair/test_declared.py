@@ -91,3 +91,41 @@ def test_rows_may_go_behind_a_one_for_a_recurrence():
     fixed, report = onnxfix.repair_with_report(model)
     assert_answers(fixed, {"x": x}, [np.tanh(x @ w[0].T)[None]])
     assert report.axes[0].evidence == "verified" and not codes(report, "suspect")
+
+
+def times_the_batch(count, rest, after):
+    body = "n = Shape<end=1>(x)  m = Mul(n, count)  to = Concat<axis=0>(m, rest)"
+    body += f"  v = Reshape(x, to)  {after}"
+    output = f"float[{','.join('?' * (len(rest) + 1))}] y"
+    return graph(["batch", "seq", 6], body, output, count=[count], rest=rest)
+
+
+def test_a_number_that_multiplies_the_batch_may_be_a_traced_length():
+    x = weights(3, 5, 6)
+    fixed = onnxfix.repair(times_the_batch(7, [6], "y = Neg(v)"))
+    assert_answers(fixed, {"x": x}, [-x.reshape(15, 6)])
+
+
+def test_a_number_that_multiplies_the_batch_stays_where_it_counts_heads():
+    model, x = times_the_batch(2, [-1, 3], "y = Neg(v)"), weights(3, 5, 6)
+    fixed, report = onnxfix.repair_with_report(model)
+    assert_answers(fixed, {"x": x}, [-x.reshape(6, 5, 3)])
+    assert report.outcome == "unchanged"
+
+
+def test_a_count_of_windows_beside_the_batch_is_an_open_question():
+    model, x = times_the_batch(5, [4, 6], "y = Neg(v)"), weights(3, 12, 6)
+    fixed, report = onnxfix.repair_with_report(model)
+    assert_answers(fixed, {"x": x}, [-x.reshape(9, 4, 6)])
+    (guess,) = (f for f in report.findings if f.status == "assumed")
+    other = onnxfix.repair(model, assume={guess.id: "piece1"})
+    assert_answers(other, {"x": (x := weights(3, 10, 6))}, [-x.reshape(15, 2, 6)])
+
+
+def test_rows_that_take_turns_in_the_original_do_not_refuse_its_length():
+    body = "v = Reshape(x, to)  t = Transpose<perm=[1,0,2]>(v)  y = Reshape(t, rows)"
+    model = graph(["batch", "seq", 6], body, "float[?,?] y", to=[0, 7, 6], rows=[-1, 6])
+    fixed, report = onnxfix.repair_with_report(model)
+    x = weights(3, 5, 6)
+    assert_answers(fixed, {"x": x}, [x.transpose(1, 0, 2).reshape(15, 6)])
+    assert report.axes[0].evidence == "inferred"

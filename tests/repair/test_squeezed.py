@@ -30,6 +30,7 @@ def head(arrays):
         "m = GlobalAveragePool(x)  s = Squeeze(m)  y = Unsqueeze(s, last)",
         POOLED.replace("s, w", "s, v"),
         "r = Reshape(x, steps)  t = Transpose<perm=[1,0,2]>(r)  y = Squeeze(t, front)",
+        "u = Unsqueeze(x, front)  y = Squeeze(u)",
     ],
 )
 def test_an_output_gets_back_the_batch_that_was_squeezed_away(body):

@@ -156,3 +156,32 @@ def test_a_declared_batch_in_a_baked_file_may_belong_to_the_one_before_it(keep, 
     fixed, report = onnxfix.repair_with_report(model, traced={"seq": 5})
     assert_answers(fixed, {"x": x}, [x.reshape(28, 3).mean(0, keepdims=bool(keep))])
     assert {axis.name: axis.evidence for axis in report.axes}["batch"] == level
+
+
+@pytest.mark.parametrize(
+    ("rest", "shape", "level"),
+    [
+        ("y = Reshape(t, rows)", (20, 6), "inferred"),
+        ("y = Flatten(t)", (20, 6), "inferred"),
+        ("m = MatMul(t, head)  y = Reshape(m, column)  z = Neg(x)", (5, 4), "inferred"),
+        ("f = Reshape(t, rows)  y = Reshape(f, steps)", (5, 4, 6), "verified"),
+        ("b = Transpose<perm=[1,0,2]>(t)  y = Reshape(b, rows)", (20, 6), "verified"),
+    ],
+)
+def test_a_view_before_the_transpose_does_not_hide_that_rows_may_take_turns(rest, shape, level):
+    numbers = {"same": [1, 5, 6], "rows": [-1, 6], "column": [-1, 1], "steps": [5, 1, 6]}
+    body = f"v = Reshape(x, same)  t = Transpose<perm=[1,0,2]>(v)  {rest}"
+    outputs = f"float[{','.join('?' * len(shape))}] y" + ", float[?,?,?] z" * ("z =" in rest)
+    model, x = graph([1, 5, 6], body, outputs, head=weights(6, 1), **numbers), weights(4, 5, 6)
+    fixed, report = onnxfix.repair_with_report(model, **BATCH)
+    rows = [run(model, {"x": row[None]})[0] for row in x]
+    want = np.concatenate(rows, axis=int(shape[0] == 5))
+    np.testing.assert_allclose(run(fixed, {"x": x})[0], want, rtol=1e-5, atol=1e-6)
+    assert (want.shape, report.axes[0].evidence) == (shape, level)
+
+
+@pytest.mark.parametrize(("to", "shape"), [([1, 30], (1, 4, 30)), ([1, 1, 30], (4, 1, 1, 30))])
+def test_an_unsqueeze_after_a_view_stands_before_a_batch_that_is_plain(to, shape):
+    model = graph([1, 5, 6], "v = Reshape(x, to)  y = Unsqueeze(v, front)", to=to, front=[0])
+    x = weights(4, 5, 6)
+    assert_answers(onnxfix.repair(model, **BATCH), {"x": x}, [x.reshape(shape)])

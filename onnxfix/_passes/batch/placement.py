@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfix._families import RECURRENT, UNARY
+from onnxfix._families import RECURRENT, REGROUPING, UNARY
 from onnxfix._findings import RefusalError, refused
 from onnxfix._graphs import bodies
 from onnxfix._passes.batch import layouts
@@ -212,11 +212,13 @@ class Placement:
         for lane in taken[:1]:
             count = len(node.outputs)
             self._evident |= {node.outputs[i]: a for i, a in lane.outputs.items() if i < count}
-        target = self.analysis.operands.get((node, 1)) if node.op_type == "Reshape" else None
-        if target and (source := node.inputs[0]) in self._evident:
-            axis = self._evident[source]
-            if target.stored[: axis + 1] == [0] * (axis + 1):
+        if node.op_type in REGROUPING and (source := node.inputs[0]) in self._evident:
+            axis, target = self._evident[source], self.analysis.operands.get((node, 1))
+            new = self.row(node.outputs[0])
+            if target and target.stored[: axis + 1] == [0] * (axis + 1):
                 self._evident[node.outputs[0]] = axis  # a 0 copies the axis, whatever its size
+            elif axis == 0 and new[:1] == (ONE,) and new[1:2] != (ONE,):
+                self._evident[node.outputs[0]] = 0
 
     def _along(self, node: ir.Node, lane: Lane, outer: Size) -> Option:
         price, inputs = 0.0 if lane.dim.size == 1 else MERGE_COST, {}

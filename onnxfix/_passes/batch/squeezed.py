@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfix._families import RECURRENT
+from onnxfix._families import RECURRENT, REGROUPING
 from onnxfix._graphs import downstream
 from onnxfix._passes.batch.layouts import ONE
 from onnxfix._results import Finding, listed
@@ -23,7 +23,6 @@ from onnxfix._shapes.lift import Row
 from onnxfix._sizes.algebra import Size, product
 
 CODE = "squeezed-batch"
-REGROUPING = ("Reshape", "Flatten")  # the source says anew where the rows lie
 OWN_BATCH = {"Conv": 0, "ConvTranspose": 0} | dict.fromkeys(RECURRENT, 1)  # of the first input
 
 
@@ -117,11 +116,17 @@ def _carried(
 
 
 def _drops_batch(analysis: ShapeAnalysis, node: ir.Node, axes: Mapping[ir.Value, int]) -> bool:
-    """For a node that carries no batch. A bare Squeeze drops it even where its trail was lost."""
+    """Whether a node that carries no batch drops it, with all the axes before it.
+
+    A bare Squeeze does so even where the trail of the batch was lost.
+    """
     if node.op_type != "Squeeze" or (value := node.inputs[0]) is None:
         return False
     is_bare = node in analysis.facts(SqueezedAxes) and not _is_unsqueezed(value)
-    return axes.get(value, 0 if is_bare else None) == 0 and ONE in (analysis.sizes(value) or ())[:1]
+    if (axis := axes.get(value, 0 if is_bare else None)) is None:
+        return False
+    is_first = all(lane.inputs[0] > axis for lane in analysis.lanes.get(node, ()))
+    return is_first and ONE in (analysis.sizes(value) or ())[axis : axis + 1]
 
 
 def add_first_axis(rewrite: Rewrite, rows: Mapping[ir.Value, Row], batch: Size) -> None:

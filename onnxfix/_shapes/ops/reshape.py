@@ -121,12 +121,22 @@ def _follow_strides(op: Site, shape: Shape, stored: list[Size], target: list[int
     _place_units(op, leaves, axes, edges, stored)
     dims = list(map(merged, axes))
     for axis, size in enumerate(stored):
-        if size.has(Kind.FREE, Kind.OPAQUE):  # derived in the graph, so it is no baked number
+        is_derived = size.has(Kind.FREE, Kind.OPAQUE)  # in the graph, so it is no baked number
+        if is_derived and not _bakes_part(size, op.solver.size(dims[axis].size)):
             if dims[axis].size.has(Kind.MAYBE_BAKED):
                 op.equal(dims[axis], size)
             if op.solver.size(dims[axis].size) != size and not size.has(Kind.MAYBE_BAKED):
                 dims[axis] = op.equal(Dim(size), dims[axis])
     return dims
+
+
+def _bakes_part(entry: Size, required: Size) -> bool:
+    """Whether a factor of the entry may be a traced size, as in `7*batch` for `batch*seq`."""
+    factor = entry.terms[0][1]
+    if len(entry.terms) > 1 or factor < 2 or entry.has(Kind.MAYBE_BAKED):
+        return False
+    rest = required.divide(entry // factor)
+    return rest is not None and rest.traced == factor and not {*rest.symbols} & {*entry.symbols}
 
 
 def _lone_window(

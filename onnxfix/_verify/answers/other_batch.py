@@ -335,6 +335,10 @@ class _Check:
 
     def _original_couples(self, rows: Rows, outcome: _Outcome) -> bool:
         """Whether the original's own rows break the rule that the candidate was held to."""
+        if not self.axis.needs_work:  # it takes the whole batch
+            feeds = (outcome.feed, *(share.feed for share in outcome.shares))
+            together, *answers = (rows.runner.run(rows.staged, feed) for feed in feeds)
+            return self._difference(together, outcome.layout, answers, self.tolerance) is not None
         if self.group == 1:
             return False
         count = len(outcome.layout.order)
