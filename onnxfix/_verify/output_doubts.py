@@ -101,9 +101,9 @@ def _after_inner_batch(
     dropped, columns = [], []
     for node in (n for n in analysis.nodes if n.op_type in VIEWS):
         source, result = node.inputs[0], node.outputs[0]
-        if source not in axes or product((analysis.sizes(source) or ())[: axes[source]]) == ONE:
+        old, new = (analysis.sizes(value) or () for value in (source, result))
+        if source is None or product(old[: axes.get(source, 0)]) == ONE:
             continue
-        new = analysis.sizes(result) or ()
         if not axes.get(result):  # a 1 in front may be a literal one
             dropped.append(result)
         elif node.op_type in REGROUPING and axes[result] == len(new) - 1:
