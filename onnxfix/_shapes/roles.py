@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix._families import BROADCASTING, CARRIERS, LAYERS, MIXERS
+from onnxfix._families import BROADCASTING, CARRIERS, MIXERS, REGROUPING
 from onnxfix._graphs import downstream, real_inputs
 from onnxfix._shapes.analysis import Across, How, Indexing, Origin, ShapeAnalysis
 from onnxfix._shapes.facts import Lengths
@@ -47,17 +47,23 @@ def listed_axes(analysis: ShapeAnalysis, node: ir.Node, index: int) -> Iterator[
             yield from analysis.shape(source.inputs[0]) or ()
 
 
-def is_made_by_layer(analysis: ShapeAnalysis, value: ir.Value, axis: int) -> bool:
-    """Whether an axis counts the features or the directions of a layer, and so no rows."""
+def maker(analysis: ShapeAnalysis, value: ir.Value, axis: int) -> ir.Node | None:
+    """The node at which an axis begins. None for an axis of an input."""
     while (node := value.producer()) is not None:
         index = node.outputs.index(value)
         lanes = (lane for lane in analysis.lanes.get(node, ()) if lane.outputs.get(index) == axis)
         sources = ((node.inputs[i], a) for lane in lanes for i, a in lane.inputs.items())
         data = [(v, a) for v, a in sources if v and analysis.tensors[v].origin is Origin.DATA]
         if not data:
-            return node.op_type in LAYERS
+            return node
         value, axis = data[0]
-    return False
+    return None
+
+
+def holds_no_rows(analysis: ShapeAnalysis, value: ir.Value, axis: int) -> bool:
+    """Whether a node made the axis while it passed others on: features, or the 1 of a mean."""
+    node = maker(analysis, value, axis)
+    return node is not None and node.op_type not in REGROUPING and bool(analysis.lanes.get(node))
 
 
 def overlap_add_behind(node: ir.Node, index: int) -> ir.Node | None:

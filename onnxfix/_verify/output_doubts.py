@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxfix._families import LENGTHENING, RECURRENT, REGROUPING, VIEWS
+from onnxfix._families import LAYERS, LENGTHENING, RECURRENT, REGROUPING, VIEWS
 from onnxfix._graphs import downstream, label
 from onnxfix._passes.batch import squeezed
 from onnxfix._passes.batch.layouts import ONE
 from onnxfix._shapes.analysis import ShapeAnalysis
-from onnxfix._shapes.roles import behind, is_made_by_layer
+from onnxfix._shapes.roles import behind, holds_no_rows, maker
 from onnxfix._sizes.algebra import Size, product
 from onnxfix._verify.exam import Exam
 
@@ -86,9 +86,15 @@ def other_source(exam: Exam, name: str) -> str | None:
         if (value in lengthened or value in turning) and _joins(shape, batch):
             return f"the rows in {value.name!r} may take turns"
         is_in_row = batch in shape and len(row) == len(shape)
-        if is_in_row and is_made_by_layer(analysis, value, shape.index(batch)):
-            return f"the batch of {value.name!r} is on an axis that a layer made"
+        if is_in_row and (node := _made_for_another_use(analysis, value, shape.index(batch))):
+            return f"the batch of {value.name!r} is on an axis that {label(node)} made"
     return None
+
+
+def _made_for_another_use(analysis: ShapeAnalysis, value: ir.Value, axis: int) -> ir.Node | None:
+    """The node that made the axis. Code for a single row may put the batch back in front."""
+    node = maker(analysis, value, axis) if holds_no_rows(analysis, value, axis) else None
+    return node if node and (axis or node.op_type in LAYERS) else None
 
 
 def _after_inner_batch(

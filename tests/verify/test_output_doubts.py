@@ -185,3 +185,28 @@ def test_an_unsqueeze_after_a_view_stands_before_a_batch_that_is_plain(to, shape
     model = graph([1, 5, 6], "v = Reshape(x, to)  y = Unsqueeze(v, front)", to=to, front=[0])
     x = weights(4, 5, 6)
     assert_answers(onnxfix.repair(model, **BATCH), {"x": x}, [x.reshape(shape)])
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "y = Unsqueeze(f, one)",
+        "y = Unsqueeze(f, last)",
+        "y = ReduceMax(f, last)",
+        "y = Slice(f, front, one, last)",
+        "u = Unsqueeze(f, last)  p = GlobalAveragePool(u)  y = Neg(p)",
+    ],
+)
+def test_a_one_that_a_node_adds_to_flattened_rows_is_not_the_batch(rest):
+    numbers = {"rows": [-1, 6], "front": [0], "one": [1], "last": [-1]}
+    model, x = graph([1, 5, 6], f"f = Reshape(x, rows)  {rest}", **numbers), weights(4, 5, 6)
+    want = np.concatenate([run(model, {"x": row[None]})[0] for row in x])
+    assert_answers(onnxfix.repair(model, **BATCH), {"x": x}, [want])
+
+
+def test_a_batch_on_a_later_axis_that_an_unsqueeze_made_is_a_guess():
+    body = "t = Transpose<perm=[1,0,2]>(x)  s = Squeeze(t, one)  y = Unsqueeze(s, one)"
+    x = weights(4, 5, 6)
+    fixed, report = onnxfix.repair_with_report(graph([1, 5, 6], body, one=[1]), **BATCH)
+    assert_answers(fixed, {"x": x}, [x.transpose(1, 0, 2)])
+    assert report.axes[0].evidence == "inferred"

@@ -31,7 +31,7 @@ from onnxfix._passes.batch.reach import RANDOM, carried, reach
 from onnxfix._shapes.analysis import Lane, ShapeAnalysis
 from onnxfix._shapes.lift import Row
 from onnxfix._shapes.registry import operator_of
-from onnxfix._shapes.roles import is_made_by_layer
+from onnxfix._shapes.roles import holds_no_rows, maker
 from onnxfix._sizes.algebra import Size, product
 
 LIFT_COST, REPEAT_COST, MERGE_COST = 4.0, 3.0, 0.01
@@ -146,12 +146,22 @@ class Placement:
         axis = self._evident.get(value) if axis is None else axis
         if axis is not None and row[axis] == 1:
             return Layout(axis)
+        if self._has_merged_rows(value):
+            return Layout(0)
         outputs = (v for v in self.analysis.model.graph.outputs if v not in self._ragged)
         siblings = (self.row(v) for v in outputs if v in self.batched)
         flattened = Layout(last := len(row) - 1) not in arrives and (
-            self._takes_any_count(value) or is_made_by_layer(self.analysis, value, last)
+            self._takes_any_count(value) or holds_no_rows(self.analysis, value, last)
         )
         return layouts.for_output(row, siblings, flattened)
+
+    def _has_merged_rows(self, value: ir.Value) -> bool:
+        """Whether a view made the first axis, and each axis of size 1 is another node's own."""
+        row = self.row(value)
+        view = maker(self.analysis, value, 0) if row else None
+        ones = (axis for axis, size in enumerate(row) if size == ONE)
+        is_viewed = view is not None and view.op_type in REGROUPING
+        return is_viewed and all(holds_no_rows(self.analysis, value, axis) for axis in ones)
 
     def _takes_any_count(self, value: ir.Value) -> bool:
         """Whether the value comes from a Reshape whose first axis is a -1."""
