@@ -85,16 +85,14 @@ def other_source(exam: Exam, name: str) -> str | None:
             return f"the last axis of {value.name!r} may be a 1, after rows that take turns"
         if (value in lengthened or value in turning) and _joins(shape, batch):
             return f"the rows in {value.name!r} may take turns"
-        is_in_row = batch in shape and len(row) == len(shape)
-        if is_in_row and (node := _made_for_another_use(analysis, value, shape.index(batch))):
+        axis = shape.index(batch) if batch in shape and len(row) == len(shape) else None
+        if axis is None or not holds_no_rows(analysis, value, axis):
+            continue
+        node = maker(analysis, value, axis)
+        # Code for a single row may well put the batch back in front.
+        if node and (axis or node.op_type in LAYERS or value in turning):
             return f"the batch of {value.name!r} is on an axis that {label(node)} made"
     return None
-
-
-def _made_for_another_use(analysis: ShapeAnalysis, value: ir.Value, axis: int) -> ir.Node | None:
-    """The node that made the axis. Code for a single row may put the batch back in front."""
-    node = maker(analysis, value, axis) if holds_no_rows(analysis, value, axis) else None
-    return node if node and (axis or node.op_type in LAYERS) else None
 
 
 def _after_inner_batch(

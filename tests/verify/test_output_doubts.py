@@ -164,12 +164,14 @@ def test_a_declared_batch_in_a_baked_file_may_belong_to_the_one_before_it(keep, 
         ("y = Reshape(t, rows)", (20, 6), "inferred"),
         ("y = Flatten(t)", (20, 6), "inferred"),
         ("m = MatMul(t, head)  y = Reshape(m, column)  z = Neg(x)", (5, 4), "inferred"),
+        ("f = Reshape(t, rows)  y = Unsqueeze(f, front)", (4, 5, 6), "inferred"),
         ("f = Reshape(t, rows)  y = Reshape(f, steps)", (5, 4, 6), "verified"),
         ("b = Transpose<perm=[1,0,2]>(t)  y = Reshape(b, rows)", (20, 6), "verified"),
     ],
 )
 def test_a_view_before_the_transpose_does_not_hide_that_rows_may_take_turns(rest, shape, level):
     numbers = {"same": [1, 5, 6], "rows": [-1, 6], "column": [-1, 1], "steps": [5, 1, 6]}
+    numbers["front"] = [0]
     body = f"v = Reshape(x, same)  t = Transpose<perm=[1,0,2]>(v)  {rest}"
     outputs = f"float[{','.join('?' * len(shape))}] y" + ", float[?,?,?] z" * ("z =" in rest)
     model, x = graph([1, 5, 6], body, outputs, head=weights(6, 1), **numbers), weights(4, 5, 6)
