@@ -107,7 +107,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--loop-batch",
         action="store_true",
-        help="as a last resort, run the model once for each row",
+        help="run what cannot be batched, such as NMS, once for each row",
     )
 
     add = parser.add_argument_group("deployment").add_argument
@@ -123,9 +123,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--custom-ops", action="append", metavar="LIB", help="load a library of custom operators")
     add("--no-verify", dest="verify", action="store_false", help="run nothing")
     add("--rtol", type=float, metavar="X", help="relative tolerance (0.001; 0.03 for float16)")
-    add(
-        "--atol", type=float, metavar="X", help="absolute tolerance (rtol times an output's spread)"
-    )
+    add("--atol", type=float, metavar="X", help="absolute tolerance (rtol times a column's spread)")
 
     add = parser.add_argument_group("limits").add_argument
     add("--max-nodes", type=int, metavar="N", help=f"nodes in the model ({Budget.max_nodes})")

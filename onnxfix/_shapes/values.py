@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxfix._families import VIEWS
 from onnxfix._shapes.analysis import Origin, Tensor
 from onnxfix._shapes.site import MAX_ENTRIES, Site, UnderivableError
 from onnxfix._sizes.algebra import Kind, Size, ceil_div, maximum, minimum
@@ -109,7 +110,7 @@ _ELEMENTWISE: dict[str, tuple[Callable[..., Any], Callable[..., Size | None] | N
     "GreaterOrEqual": (np.greater_equal, _compare(operator.ge)),
     "Where": (np.where, lambda c, a, b: None if c.number is None else a if c.number else b),
 }
-_VIEWS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_VIEWS = ("Identity", *VIEWS)
 
 
 def fold(op: Site) -> None:
