@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnxfix._graphs import key, with_bodies
 from onnxfix._passes.base import Context, Pass
 from onnxfix._passes.batch import layouts, squeezed
-from onnxfix._passes.batch.looping import ROW_SUFFIX, Part, Rows, loop_over
+from onnxfix._passes.batch.looping import Part, Ragged, Rows, loop_over
 from onnxfix._passes.batch.obstacles import looped_parts
 from onnxfix._passes.batch.placement import no_batch_rule
 from onnxfix._passes.batch.rows import Batcher
@@ -41,14 +41,18 @@ def ragged_outputs(analysis: ShapeAnalysis) -> dict[str, int]:
     return found
 
 
-def _joinable_outputs(analysis: ShapeAnalysis) -> dict[str, int]:
+def _joinable_outputs(analysis: ShapeAnalysis) -> dict[str, Ragged]:
     """The ragged outputs. None may have its count on two axes, as the overlaps of kept boxes do."""
     for value in analysis.model.graph.outputs:
         counts = [size for size in analysis.sizes(value) or () if size.has(Kind.DATA)]
         if any(size.atoms & counts[0].atoms for size in counts[1:]):
             why = f"two axes of {value.name!r} depend on the data, so its rows cannot be joined"
             raise no_batch_rule(value.producer(), why)
-    return ragged_outputs(analysis)
+    taken, found = {value.name for value in analysis.tensors}, {}
+    for name, axis in ragged_outputs(analysis).items():
+        names = (f"{name}_row{k or ''}" for k in itertools.count())
+        found[name] = Ragged(axis, next(index for index in names if index not in taken))
+    return found
 
 
 def plan_parts(context: Context) -> Rewrite:
@@ -114,9 +118,10 @@ def _names(model: ir.Model) -> Iterator[str]:
     return (name for k in itertools.count() if (name := f"onnxfix_loop_{k}") not in taken)
 
 
-def _finding(loop: str, what: str, ragged: Mapping[str, int]) -> Finding:
+def _finding(loop: str, what: str, ragged: Mapping[str, Ragged]) -> Finding:
     indices = (
-        f"; {name + ROW_SUFFIX!r} gives the row of each entry of {name!r}" for name in ragged
+        f"; {output.index!r} gives the row of each entry of {name!r}"
+        for name, output in ragged.items()
     )
     return Finding(
         "looped-batch", loop, "fixed", f"{what} runs once for each row{''.join(indices)}"

@@ -122,6 +122,7 @@ def _results(
     node: ir.Node, signature: Signature, bound: Mapping[str, ir.DataType | None]
 ) -> Iterator[tuple[ir.Value, ir.DataType]]:
     stated = node.attributes.get("to" if node.op_type == "Cast" else "value")
+    named = node.attributes.get_int("output_dtype") or node.attributes.get_int("dtype", 0)
     for index, value in enumerate(node.outputs):
         variable = signature.outputs[min(index, len(signature.outputs) - 1)]
         if node.op_type == "Constant":
@@ -129,6 +130,10 @@ def _results(
             dtype = None if stored is None else stored.dtype
         elif stated is not None and node.op_type in ("Cast", "ConstantOfShape"):
             dtype = ir.DataType(stated.value) if node.op_type == "Cast" else stated.value.dtype
+        elif not index and named in signature.allowed[variable]:
+            dtype = ir.DataType(named)
+        elif node.op_type == "DequantizeLinear":
+            dtype = bound.get(signature.inputs[1])  # that of the scale
         elif signature.allowed[variable] == {ir.DataType.INT64}:
             dtype = ir.DataType.INT64
         else:

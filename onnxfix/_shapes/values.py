@@ -41,6 +41,11 @@ def set_sizes(result: Tensor, sizes: np.ndarray) -> None:
         result.sizes = sizes
 
 
+def backward_end(end: int) -> int:
+    """The runtime reads the largest int32 or int64 as "all the way" for a negative step too."""
+    return -end if end in (2**31 - 1, 2**63 - 1) else end
+
+
 def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a / b if a.dtype.kind == "f" else np.sign(a) * np.sign(b) * (abs(a) // abs(b))
 
@@ -230,8 +235,8 @@ def _move(op: Site, shape: tuple[int, ...]) -> None:
             starts, ends = op.ints(1, "starts") or [], op.ints(2, "ends") or []
             axes, steps = op.ints(3, "axes") or range(len(ends)), op.ints(4) or [1] * len(ends)
             window = [slice(None)] * first.ndim
-            for axis, *bounds in zip(axes, starts, ends, steps, strict=True):
-                window[axis] = slice(*bounds)
+            for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+                window[axis] = slice(start, end if step > 0 else backward_end(end), step)
             return first[tuple(window)]
         if kind in ("ReduceProd", "ReduceSum") and math.prod(shape) == 1 and first.ndim == 1:
             total = math.prod(first.flat) if kind == "ReduceProd" else sum(first.flat)

@@ -259,3 +259,69 @@ def test_indices_count_within_each_row_in_a_branch_that_no_check_takes():
     fixed = onnxfix.repair(model, shapes={"x": {0: "batch"}})
     x = np.array([[[0, 1, 2, 3]], [[0, 1, 3, 2]]], np.float32)
     assert_answers(fixed, {"x": x, "mode": np.array(7)}, [np.array([[[1, 3]], [[1, 2]]])])
+
+
+def test_unpooled_rows_may_lie_along_the_channels():
+    body = f"""t = Transpose<perm=[1,0,2]>(x)  p, i = MaxPool<{POOL}>(t)
+        u = MaxUnpool<{POOL}>(p, i, size)  y = Transpose<perm=[1,0,2]>(u)"""
+    model = graph([1, 2, 4], body, size=[2, 1, 4])
+    assert_rows(onnxfix.repair(model, shapes=["batch", 2, 4]), model)
+
+
+def test_a_source_may_unpool_to_another_length():
+    model = graph([1, 1, 5], f"p, i = MaxPool<{POOL}>(x)  y = MaxUnpool<{POOL}>(p, i)")
+    assert not onnxfix.diagnose(model, keep_static=True).findings
+    assert_rows(onnxfix.repair(model, shapes=["batch", 1, 5], loop_batch=True), model)
+
+
+BLOCKS = """q = QuantizeLinear<axis={0}, block_size=2, output_dtype=3>(x, s)
+    {1} = DequantizeLinear<axis={0}, block_size=2>(q, s)"""
+
+
+@needs_recent
+def test_the_scale_of_a_lone_block_is_repeated():
+    model = graph([1, 1], BLOCKS.format(0, "y"), opset=21, s=[[0.03]])
+    assert_rows(onnxfix.repair(model, shapes=["batch", 1]), model)
+
+
+@needs_recent
+def test_a_definition_is_found_after_a_quantizer_that_names_its_type():
+    body = BLOCKS.format(1, "d") + '  y = NegativeLogLikelihoodLoss<reduction="none">(d, t)'
+    model = graph([1, 4], body, opset=23, s=[[0.03, 0.05]], t=[2])
+    assert_rows(onnxfix.repair(model, shapes=["batch", 4]), model)
+
+
+def test_the_rows_of_a_ragged_output_take_a_name_that_is_free():
+    body = "on = Greater(x, zero)  at = NonZero(on)  at_row = Relu(x)"
+    model = graph([1, 3], body, "int64[2,n] at, float[1,3] at_row", zero=0.0)
+    fixed, report = onnxfix.repair_with_report(model, loop_batch=True)
+    assert [value.name for value in fixed.graph.output] == ["at", "at_row", "at_row1"]
+    assert "'at_row1' gives the row of each entry of 'at'" in str(report)
+    x = np.float32([[1, -1, 2], [-1, 3, -2]])
+    assert_answers(fixed, {"x": x}, [np.array([[0, 0, 0], [0, 2, 1]]), x.clip(0), np.r_[0, 0, 1]])
+
+
+@pytest.mark.parametrize("end", [2**31 - 1, 2**63 - 1])
+def test_a_backward_slice_to_the_largest_integer_reverses_as_in_the_runtime(end):
+    def reversal(batch=1, seq=6):
+        body = "y = Slice(x, back, end, one, back)"
+        return graph([batch, seq], body, back=[-1], end=[end], one=[1])
+
+    assert_repaired(reversal)
+
+
+@pytest.mark.parametrize("choice", ["fixed", "whole"])
+def test_a_centred_crop_to_the_traced_length_is_a_question(choice):
+    def crop(seq=8):
+        size = seq if choice == "whole" else 8
+        return graph([1, seq, 3], "y = CenterCropPad<axes=[1]>(x, size)", size=[size])
+
+    assume = {"whole-slice": choice} if choice == "whole" else {}
+    assert codes(assert_repaired(crop, assume=assume)[1], "assumed") == {"whole-slice"}
+
+
+def test_a_centred_crop_to_another_length_is_no_question():
+    def crop(seq=8):
+        return graph([1, seq, 3], "y = CenterCropPad<axes=[1]>(x, size)", size=[6])
+
+    assert not codes(assert_repaired(crop)[1], "assumed")

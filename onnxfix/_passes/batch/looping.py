@@ -12,8 +12,6 @@ from onnxfix._rewrite.emit import Emitter
 from onnxfix._rewrite.expr import Expr, call, const, ref, scalar, sizes
 from onnxfix._sizes.algebra import Size
 
-ROW_SUFFIX = "_row"
-
 
 @dataclass(frozen=True)
 class Rows:
@@ -33,8 +31,16 @@ class Part:
     reads: Mapping[str, Rows]
 
 
+@dataclass(frozen=True)
+class Ragged:
+    """The axis of an output whose length depends on the data, and the output that has its rows."""
+
+    axis: int
+    index: str
+
+
 def loop_over(
-    parts: Iterable[Part], batch: Size, ragged: Mapping[str, int], emitter: Emitter
+    parts: Iterable[Part], batch: Size, ragged: Mapping[str, Ragged], emitter: Emitter
 ) -> None:
     """A value that leaves a part keeps its name, and has the rows along a new first axis.
 
@@ -45,9 +51,9 @@ def loop_over(
     nodes = {key(node): node for node in graph}
     for part in parts:
         indices |= _Loop(emitter, part, [nodes[name] for name in part.nodes]).close(batch, ragged)
-    for name in ragged:
+    for name, output in ragged.items():
         index = indices[name]
-        index.name = index.name if name + ROW_SUFFIX in emitter.values else name + ROW_SUFFIX
+        index.name = output.index
         index.dtype, index.shape = ir.DataType.INT64, ir.Shape([None])
         graph.outputs.append(index)
 
@@ -74,7 +80,7 @@ class _Loop:
                 use.node.replace_input_with(use.idx, picks.outputs[0])
         self.body.outputs.append(self._copy(emitter.emit(const(True)), going))
 
-    def close(self, batch: Size, ragged: Mapping[str, int]) -> dict[str, ir.Value]:
+    def close(self, batch: Size, ragged: Mapping[str, Ragged]) -> dict[str, ir.Value]:
         """Add the Loop to the model, and return the row of each entry of the ragged outputs."""
         emitter = self.emitter
         results = [v for node in self.nodes for v in node.outputs if self._leaves(v)]
@@ -82,7 +88,8 @@ class _Loop:
         stacked = [value for value in results if value.name not in ragged]
         outer_uses = {v: [use for use in v.uses() if use.node not in self.inside] for v in results}
         for value in joined:
-            count = call("Gather", call("Shape", ref(value)), sizes([ragged[value.name or ""]]))
+            axis = ragged[value.name or ""].axis
+            count = call("Gather", call("Shape", ref(value)), sizes([axis]))
             self._collect(value, value.dtype)
             self._collect(emitter.emit(call("Expand", ref(self.row), count)), ir.DataType.INT64)
         self.body.outputs.extend([self._copy(value, value) for value in stacked])
@@ -96,7 +103,7 @@ class _Loop:
         loop = emitter.node("Loop", start, {"body": self.body}, name=self.name, outputs=count_out)
         outputs, indices, successors = iter(loop.outputs), {}, {}
         for value in joined:
-            successors[value] = self._join(next(outputs), ragged[value.name or ""])
+            successors[value] = self._join(next(outputs), ragged[value.name or ""].axis)
             indices[value.name or ""] = self._join(next(outputs), 0)
         for old, new in (successors | dict(zip(stacked, outputs, strict=True))).items():
             for use in outer_uses[old]:

@@ -12,7 +12,7 @@ from onnxfix._shapes.analysis import Lane, Origin
 from onnxfix._shapes.lift import Lift
 from onnxfix._shapes.registry import ALL, lifts, rule
 from onnxfix._shapes.site import Site
-from onnxfix._sizes.algebra import ceil_div, product
+from onnxfix._sizes.algebra import Size, ceil_div, product
 
 
 @rule(*UNARY, "BitCast")
@@ -51,10 +51,10 @@ def lift_clip(lift: Lift) -> None:
 @rule("QuantizeLinear DequantizeLinear")
 @rule("QuantizeLinear DequantizeLinear", domain="com.microsoft")
 def quantize(op: Site) -> None:
-    shape, scales = op.shape(0), op.weights(1)
-    if all(dim.size == 1 for dim in scales):
+    shape, scales, block = op.shape(0), op.weights(1), op.attr("block_size", 0)
+    if _is_single([dim.size for dim in scales], block):
         op.output(op.along(0))
-    elif block := op.attr("block_size", 0):
+    elif block:
         axis, others = op.axis(op.attr("axis", 1), len(shape)), op.present()[1:]
         op.equal(scales[axis], ceil_div(shape[axis].size, block))
         op.output(
@@ -67,10 +67,15 @@ def quantize(op: Site) -> None:
         op.output(op.along(0, skip=[axis]))
 
 
+def _is_single(scales: Sequence[Size], block: int | None) -> bool:
+    """Whether one scale serves a tensor of any shape. That of a lone block does not."""
+    return all(size == 1 for size in scales) and not (block and len(scales) > 1)
+
+
 @lifts("QuantizeLinear DequantizeLinear", inputs=3)
 def lift_quantize(lift: Lift) -> None:
     row, scales = lift.row(0), lift.row(1)
-    is_single = all(size == 1 for size in scales)
+    is_single = _is_single(scales, lift.attr("block_size"))
     if lift.attr("block_size") and not is_single:
         lift.shift_axis(1)
         lift.repeat_inputs()

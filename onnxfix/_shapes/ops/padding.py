@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from onnxfix._shapes import readings
 from onnxfix._shapes.analysis import How, Lane
 from onnxfix._shapes.facts import Unenforced
 from onnxfix._shapes.lift import Lift, shifted
+from onnxfix._shapes.ops.slicing import takes_whole
 from onnxfix._shapes.registry import lifts, rule
 from onnxfix._shapes.roles import overlap_add_behind
 from onnxfix._shapes.site import Site, Turn
@@ -82,8 +84,18 @@ def center_crop_pad(op: Site) -> None:
             op.across([dim], How.POSITION)
             axes[axis] = length = Dim(size) if size.number is None else op.maybe_baked(size.number)
             required[k] = length.size
+            if op.repairing and size.number == dim.traced:
+                op.later(Turn.CUTS, functools.partial(_settle_crop, op, dim, length, axis), dim)
     op.operand(1, stored, required)
     op.output(axes)
+
+
+def _settle_crop(op: Site, dim: Dim, length: Dim, axis: int) -> None:
+    """A fixed size is what the operator is for, even where the example already had it."""
+    size = op.solver.size(dim.size)
+    if size.has(Kind.FREE) and op.solver.size(length.size).has(Kind.MAYBE_BAKED):
+        message = f"the crop spans all {dim.traced} of {size}"
+        op.equal(length, dim if takes_whole(op, message, False, f"axis{axis}") else dim.traced)
 
 
 @lifts("CenterCropPad")

@@ -124,7 +124,7 @@ def top_k(op: Site) -> None:
         required = read[1]
     elif op.repairing and count.number == dim.traced and not dim.static:
         message = f"all {count} of {dim.size} are taken, as a sort would"
-        required = dim.size if takes_whole(op, message, likely=dim.traced > NEAR) else count
+        required = dim.size if takes_whole(op, message, likely=dim.traced > NEAR or None) else count
     op.operand(1, [count], [required], attribute=("k", 10))
     op.at_least(dim.size, required)
     axes[axis] = dim if required == dim.size else Dim(required)

@@ -22,6 +22,7 @@ from onnxfix._shapes.ops.trimming import end_of_overlap_add
 from onnxfix._shapes.registry import lifts, rule
 from onnxfix._shapes.roles import overlap_add_behind
 from onnxfix._shapes.site import Site, Turn, UnderivableError
+from onnxfix._shapes.values import backward_end
 from onnxfix._sizes.algebra import Kind, Size, ceil_div, minimum
 from onnxfix._sizes.dims import Dim, joined
 from onnxfix._sizes.fitting import Series
@@ -141,7 +142,7 @@ def _point(op: Site, dim: Dim, stored: Size, topic: str, step: int = 0) -> tuple
         if dim.size.has(Kind.FREE) and not dim.parts:
             message = f"the slice spans all {whole} of {dim.size}"
             likely = whole > NEAR or dim.size == op.analysis.reading.batch
-            if not takes_whole(op, message, likely, topic):
+            if not takes_whole(op, message, likely or None, topic):
                 return _literal(dim, stored, step > 0), stored
         return (dim.size, dim.size) if number > 0 else (Size.of(0), Size.of(0))
     points, other = op.analysis.facts(RollPoint), other_half(op.node)
@@ -191,9 +192,12 @@ def _unless_settled(op: Site, end: Dim, dim: Dim) -> None:
         op.equal(end, dim)
 
 
-def takes_whole(op: Site, message: str, likely: bool, topic: str = "") -> bool:
-    """Whether a node that took all of an axis at export is to take all of it at any size."""
-    options, default = ["whole", "fixed"], "whole" if likely else None
+def takes_whole(op: Site, message: str, likely: bool | None, topic: str = "") -> bool:
+    """Whether a node that took all of an axis at export is to take all of it at any size.
+
+    `likely` is the answer by default, and None where the user must give one.
+    """
+    options, default = ["whole", "fixed"], {True: "whole", False: "fixed", None: None}[likely]
     choice = op.choices.ask(WHOLE, op.node, message, options, default=default, topic=topic)
     return choice == "whole"
 
@@ -339,8 +343,9 @@ def _from_table(
 def _backward(op: Site, dim: Dim, start: Size, end: Size, step: int) -> tuple[Dim, Size, Size]:
     if start.number is None or end.number is None:
         raise UnderivableError
+    stop = backward_end(end.number)
     if dim.static:
-        return Dim.of(len(range(dim.traced)[start.number : end.number : -step])), start, end
+        return Dim.of(len(range(dim.traced)[start.number : stop : -step])), start, end
     if op.repairing and start.number >= dim.traced - 1:
         start = start if start.traced >= HUGE else Size.of(-1)
     if op.repairing and -HUGE < end.number < -dim.traced:
@@ -348,6 +353,7 @@ def _backward(op: Site, dim: Dim, start: Size, end: Size, step: int) -> tuple[Di
     first = dim.size + start if start.traced < 0 else dim.size - 1
     if 0 <= start.traced < HUGE:
         first = minimum(start, first)
-    last = end if end.traced >= 0 else dim.size + end if end.traced > -HUGE else Size.of(-1)
+    is_open = min(stop, end.traced) <= -HUGE
+    last = Size.of(-1) if is_open else end if stop >= 0 else dim.size + end
     op.across([dim], How.CUT)
     return Dim(ceil_div(first - last, step)), start, end

@@ -106,11 +106,13 @@ def unpool(op: Site) -> None:
     lengths = [(w.dim.size - 1) * w.stride + w.span - w.before - w.after for w in windows]
     required = [dim.size for dim in (*op.shape(0)[:2], *before[2:])]
     stored = op.entries(2) if op.has(2) else [*required[:2], *lengths]
-    if op.repairing and [size.traced for size in stored] != [size.traced for size in required]:
-        raise UnderivableError
+    gaps = [size - wanted for size, wanted in zip(stored, required, strict=True)]
+    if any(gap.traced if op.repairing else gap.number for gap in gaps):
+        raise UnderivableError  # the source itself unpools to another shape
     if op.has(2):
-        if isinstance(leading[0], Lane):
-            leading[0].entry = (2, 0)
+        for axis, lane in enumerate(leading):
+            if isinstance(lane, Lane):
+                lane.entry = (2, axis)
         op.operand(2, stored, required)
     if not op.repairing:
         op.note(Unenforced())
