@@ -68,7 +68,7 @@ def parse_range(text: str) -> tuple[str, Range]:
     match = re.fullmatch(rf"(.+)=\s*({NUMBER})\s*\.\.\s*({NUMBER})?\s*", text, re.DOTALL)
     bounds = match and (int(match[2]), int(match[3]) if match[3] else None)
     if not match or not bounds or not is_range(bounds):
-        advice = "write NAME=LO..HI with LO <= HI, such as h=1..8, or h=1.. for no upper end"
+        advice = "write NAME=LO..HI with LO <= HI < 10^18, such as h=1..8, or h=1.. for no end"
         raise InputError(f"--range {text!r}: {advice}")
     return match[1].strip(), bounds
 

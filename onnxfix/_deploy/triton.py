@@ -13,6 +13,7 @@ from onnxfix._graphs import dims_of, real_inputs
 from onnxfix._results import Axis, Results
 
 USUAL_BATCH = 8
+LARGEST_BATCH = 2**31 - 1  # the field is an int32
 TYPES = {"FLOAT": "FP32", "DOUBLE": "FP64", "FLOAT16": "FP16", "BFLOAT16": "BF16"}
 TYPES |= {f"{sign}INT{bits}": f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)}
 TYPES |= {"BOOL": "BOOL", "STRING": "STRING"}
@@ -27,7 +28,8 @@ def config(model: ir.Model, report: Results) -> str:
         lines += [f"# Triton does not batch this model: {why_not}.", "max_batch_size: 0"]
     else:
         tops = (batch.range and batch.range[1], batch.limits.max)
-        lines.append(f"max_batch_size: {min(filter(None, tops), default=USUAL_BATCH)}")
+        top = min(filter(None, tops), default=USUAL_BATCH)
+        lines.append(f"max_batch_size: {min(top, LARGEST_BATCH)}")
     for kind, values in (("input", real_inputs(model)), ("output", model.graph.outputs)):
         for value in values:
             lines += [f"{kind} {{", *(f"  {line}" for line in _fields(value, not why_not)), "}"]
@@ -40,10 +42,10 @@ def config(model: ir.Model, report: Results) -> str:
 def _obstacle(model: ir.Model, report: Results, batch: Axis | None) -> str | None:
     if batch is None or batch.limits.min > 1:
         return "it has no batch that takes any size"
-    if any(finding.code == "coupled-rows" for finding in report.findings):
-        return "the answer for one row depends on the others"
     if any(node.op_type in DYNAMIC_QUANTIZERS for node in model.graph.all_nodes()):
         return "dynamic quantization takes one scale from all the rows"
+    if any(finding.code == "coupled-rows" for finding in report.findings):
+        return "the answer for one row depends on the others"
     firsts = {
         (dims_of(value) or (None,))[0] for value in (*real_inputs(model), *model.graph.outputs)
     }

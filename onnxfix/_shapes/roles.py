@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix._families import BROADCASTING, CARRIERS, MIXERS, REGROUPING
+from onnxfix._families import BROADCASTING, CARRIERS, MIXERS, REDUCTIONS, REGROUPING
 from onnxfix._graphs import downstream, real_inputs
 from onnxfix._shapes.analysis import Across, How, Indexing, Origin, ShapeAnalysis
 from onnxfix._shapes.facts import Lengths
@@ -278,4 +278,6 @@ def reader(analysis: ShapeAnalysis, symbol: Symbol) -> ir.Node | None:
             computed = fed and node.op_type not in ("Gather", "Slice")
             if computed or any(symbol in size.atoms for size in result.sizes.flat):
                 tainted.add(node.outputs[0])
+        elif fed and (node.op_type in REDUCTIONS or node.op_type in CARRIERS):
+            tainted.add(node.outputs[0])
     return None

@@ -248,6 +248,11 @@ def test_triton_never_mixes_requests_whose_rows_are_coupled(tmp_path, body):
     assert not config.HasField("dynamic_batching")
 
 
+def test_the_largest_batch_fits_the_field_that_triton_has_for_it(tmp_path):
+    config = configured(tmp_path, graph([1, 3], "y = Relu(x)"), ranges={"batch": (1, 2**40)})
+    assert config.max_batch_size == 2**31 - 1
+
+
 def test_triton_batches_only_along_the_first_axis(tmp_path):
     assert configured(tmp_path, time_major()).max_batch_size == 0
     assert configured(tmp_path, time_major(), batch_first=True).max_batch_size == 8

@@ -127,6 +127,23 @@ def test_positions_that_count_from_the_end_are_not_held_against_a_padded_input()
     assert evidence(assert_repaired(build)[1]) == {"seq": "inferred"}
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a = Slice(x, zero, back, one)  y = Pad(a, pads)",
+        "first = Gather<axis=1>(x, zero)  y = ScatterElements<axis=1>(x, last, first)",
+        "s = Shape(x)  most = ReduceMax(s)  f = Cast<to=1>(most)  y = Mul(x, f)",
+    ],
+    ids=["cut and padded", "replaced", "scaled by a reduced shape"],
+)
+def test_a_model_that_knows_where_its_input_ends_is_not_held_against_a_padded_one(body):
+    def model(seq=12):
+        stored = {"zero": [0], "back": [-1], "one": [1], "pads": [0, 0, 0, 1], "last": [[-1]]}
+        return graph([1, seq], body, **stored)
+
+    assert evidence(assert_repaired(model)[1]) == {"seq": "inferred"}
+
+
 def test_a_fixed_size_is_not_refused_over_another():
     def source(arrays):
         return np.tanh(arrays["x"]) if arrays["x"].shape[1] > 11 else arrays["x"]

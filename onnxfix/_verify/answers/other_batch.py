@@ -43,7 +43,10 @@ CONTRASTS = ((16, 1 / 16), (256, 1e-5), (1, 1e-7), (-256, 1))
 
 def compare(exam: Exam, runs: list[Run]) -> list[Comparison]:
     batch = exam.request.batch
-    if batch not in exam.limits or (meeting := _meeting(exam, batch or "")) is None:
+    if batch not in exam.limits:
+        return []
+    exam.notes += _shared_scale(exam, batch or "")
+    if (meeting := _meeting(exam, batch or "")) is None:
         return []
     check = _Check(exam, batch or "", meeting)
     if How.MEAN in meeting:
@@ -60,6 +63,19 @@ def compare(exam: Exam, runs: list[Run]) -> list[Comparison]:
         if not check.suits_original(run):
             check.at(run)
     return found
+
+
+def _shared_scale(exam: Exam, batch: str) -> list[Finding]:
+    """A note for the first dynamic quantizer that has several rows before it."""
+    analysis, symbol = exam.analysis, exam.binding.symbols[batch]
+    for node in (n for n in analysis.nodes if n.op_type in DYNAMIC_QUANTIZERS):
+        if any(symbol in size.atoms for size in analysis.sizes(node.inputs[0]) or ()):
+            message = (
+                f"{node.op_type} takes one scale from all the rows, "
+                "so a row loses precision beside larger ones"
+            )
+            return [Finding("coupled-rows", label(node), "note", message)]
+    return []
 
 
 def _meeting(exam: Exam, batch: str) -> set[How] | None:

@@ -103,6 +103,11 @@ def _compare_at(exam: Exam, sizes: Sizes) -> list[Comparison]:
         if (found := tolerance.compare(result, first)) and found.certain:
             if any(_counts_from_the_end(exam, name, feed) for name in sizes):
                 return []
+            reach = max(_reach_from_the_end(exam, name) for name in sizes)
+            lengths = zip(result.shape, arrays[0].shape, strict=True)
+            early = tuple(slice(max(n - reach, 0) if n < whole else n) for n, whole in lengths)
+            if reach and not tolerance.difference(result[early], first[early]):
+                return []
             message = (
                 f"{value.name!r} differs from the original's on the same input, padded: {found.why}"
             )
@@ -131,6 +136,16 @@ def _counts_from_the_end(exam: Exam, name: str, feed: Feed) -> bool:
     staged = exam.runner.exposing(exam.candidate.model, list(dict.fromkeys(names)))
     pairs = zip(*(exam.runner.run(staged, f) for f in (feed, exam.feed({}))), strict=True)
     return any(exam.runner.tolerance.difference(a, b[tuple(map(slice, a.shape))]) for a, b in pairs)
+
+
+def _reach_from_the_end(exam: Exam, name: str) -> int:
+    """How many of the last positions a node cuts off or replaces. Padding moves them elsewhere."""
+    symbol, analysis = exam.binding.symbols[name], exam.analysis
+    cuts = (a for a in analysis.across if symbol in analysis.solver.size(a.dim.size).atoms)
+    places = ((c.node, i) for c in cuts if c.how is How.CUT for i in (1, 2) if c.node.inputs[i:])
+    values = (analysis.operand(*use).value for place in places for use in roles.behind(*place))
+    numbers = (n for v in values if v is not None and v.dtype.kind == "i" for n in v.flat)
+    return max((-int(n) for n in numbers if -exam.request.sizes[name] < n < 0), default=0)
 
 
 def _padded(exam: Exam, feed: Feed, masks: set[str | None], seed: int) -> Feed:
