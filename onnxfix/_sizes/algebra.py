@@ -71,6 +71,12 @@ class Pair:
         """The divisor, if this is a division by a number."""
         return self.right.number if self.is_floor else None
 
+    def apply(self, left: Any, right: Any) -> Any:
+        """The operation on integers or arrays of them."""
+        if self.is_floor:
+            return left // (right + (right == 0))
+        return min(left, right) if type(left) is type(right) is int else np.minimum(left, right)
+
 
 Atom = Symbol | Pair
 Monomial = tuple[Atom, ...]
@@ -134,33 +140,33 @@ class Size:
 
     def evaluate(self, values: Mapping[Symbol, Any]) -> Any:
         """The value at integers or arrays of them. Symbols left out take their traced value."""
-        arrays = {s: v for s in self.symbols if isinstance(v := values.get(s), np.ndarray)}
-        if arrays:
-            tops = {s: int(np.abs(values.get(s, s.traced)).max(initial=1)) for s in self.symbols}
+        known: dict[Atom, Any] = {s: values.get(s, s.traced) for s in self.symbols}
+        if arrays := {s: value for s, value in known.items() if isinstance(value, np.ndarray)}:
+            tops = {s: int(np.abs(value).max(initial=1)) for s, value in known.items()}
             if self._bound(tops) >= ENDLESS:  # int64 may overflow, and Python's integers do not
-                values = {**values, **{s: array.astype(object) for s, array in arrays.items()}}
-        return self._at(values)
+                known |= {s: array.astype(object) for s, array in arrays.items()}
+        return self._at(known)
 
-    def _bound(self, tops: Mapping[Symbol, int]) -> int:
-        """No step of an evaluation exceeds this, if no symbol exceeds its top."""
+    # Each stage of a model uses the size before it several times, so an atom that is worked out
+    # anew for each use takes exponential time. These two add what they find to `known`.
+
+    def _bound(self, known: dict[Atom, int]) -> int:
+        """No step of an evaluation exceeds this, if no symbol exceeds what is known for it."""
 
         def of(atom: Atom) -> int:
-            if isinstance(atom, Symbol):
-                return tops[atom]
-            return max(atom.left._bound(tops), atom.right._bound(tops))
+            if isinstance(atom, Pair) and atom not in known:
+                known[atom] = max(atom.left._bound(known), atom.right._bound(known))
+            return known[atom]
 
         return sum(abs(c) * math.prod(map(of, monomial)) for monomial, c in self.terms)
 
-    def _at(self, values: Mapping[Symbol, Any]) -> Any:
-        def atom_value(atom: Atom) -> Any:
-            if isinstance(atom, Symbol):
-                return values.get(atom, atom.traced)
-            left, right = atom.left._at(values), atom.right._at(values)
-            if atom.is_floor:
-                return left // (right + (right == 0))
-            return min(left, right) if type(left) is type(right) is int else np.minimum(left, right)
+    def _at(self, known: dict[Atom, Any]) -> Any:
+        def of(atom: Atom) -> Any:
+            if isinstance(atom, Pair) and atom not in known:
+                known[atom] = atom.apply(atom.left._at(known), atom.right._at(known))
+            return known[atom]
 
-        return sum(c * math.prod(map(atom_value, monomial)) for monomial, c in self.terms)
+        return sum(c * math.prod(map(of, monomial)) for monomial, c in self.terms)
 
     def substitute(self, replace: Callable[[Symbol], Size | None]) -> Size:
         def atom_size(atom: Atom) -> Size:

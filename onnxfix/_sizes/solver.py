@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -20,7 +21,7 @@ class Condition:
     equal: bool
     node: ir.Node
 
-    @property
+    @functools.cached_property
     def gap(self) -> Size:
         return self.left - self.right
 

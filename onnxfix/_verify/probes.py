@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from onnxfix._options import Options
@@ -35,6 +35,7 @@ class Prober:
     analysis: ShapeAnalysis
     limits: Mapping[str, Limits]
     options: Options
+    _nearby: dict[str, list[int]] = field(default_factory=dict, init=False)
 
     def bounds(self, name: str) -> tuple[int, int | None]:
         """The least and the largest size that both its limits and its range allow."""
@@ -164,8 +165,10 @@ class Prober:
     def count_remainders(self, name: str, size: Size, stride: int) -> int:
         """How many remainders `size` leaves, over the values that the axis takes."""
         symbol, sizes = self.analysis.reading.binding.symbols[name], self.request.sizes
-        nearby = itertools.islice(self.fitting(sizes, name, sizes[name]), 256)
-        return len({size.traced % stride, *(size.evaluate({symbol: n}) % stride for n in nearby)})
+        if name not in self._nearby:
+            self._nearby[name] = list(itertools.islice(self.fitting(sizes, name, sizes[name]), 256))
+        remainders = (size.evaluate({symbol: n}) % stride for n in self._nearby[name])
+        return len({size.traced % stride, *remainders})
 
     def movements(self, name: str) -> list[Callable[[int], bool]]:
         """Tests of whether the axis, or a quotient of it, is neither 1 nor as traced at a size.

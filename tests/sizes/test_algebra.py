@@ -115,3 +115,11 @@ def test_arrays_of_sizes_do_not_overflow():
         got = size.evaluate(dict(zip(SYMBOLS, (a, grid, c), strict=True)))
         assert got.tolist() == [min(a**5 * b, c**6) * (b // 2) for b in grid.tolist()]
     assert (B * B * B * B * B * B).evaluate({SYMBOLS[1]: grid}).tolist() == [1, 9**6, 4000**6]
+
+
+def test_a_size_may_use_the_one_before_it_twice_in_each_of_many_stages():
+    symbol = Symbol("n", Kind.FREE, 1000)
+    size, expected = Size.of(symbol), np.arange(1, 2000)
+    for _ in range(40):
+        size, expected = (n // 2 + (n + 5) // 3 + 7 for n in (size, expected))
+    assert size.evaluate({symbol: np.arange(1, 2000)}).tolist() == expected.tolist()
