@@ -38,7 +38,8 @@ def plan(context: Context) -> Rewrite:
             is_shifted = any(shift.size.traced == whole.traced for shift in shifted)
             if cut.pieces[0].traced == 1 and shifted and not is_shifted:
                 message = f"{whole} was one window at export, which many sources do not shift"
-                context.choices.ask(CODE, node, message, ["as-written"])
+                topic = whole.symbols[0].name if whole.symbols else ""
+                context.choices.ask(CODE, node, message, ["as-written"], topic=topic)
     return Rewrite(guards=list(_whole_strides(analysis, wholes)))
 
 
