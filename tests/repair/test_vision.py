@@ -264,6 +264,29 @@ def test_attention_over_a_map_as_large_as_a_window_is_a_question():
     assert_repaired(functools.partial(last_stage, stride=2), SIZES)
 
 
+def unshifted_stage(height=32, width=32):
+    """A shifted stage, and then one whose map is a single window at the traced size."""
+    body = f"""q = MaxPool<kernel_shape=[8,8], strides=[8,8]>(x)
+        qh = Shape<start=2, end=3>(q)  qw = Shape<start=3>(q)
+        nh = Div(qh, four)  nw = Div(qw, four)  cut2 = Concat<axis=0>(front, nh, four, nw, four)
+        q1 = Reshape(q, cut2)  q2 = Transpose<perm=[0,2,4,3,5,1]>(q1)  q3 = Reshape(q2, tokens2)
+        {attend("z", "q3", "Add")}"""
+    stored = {"front": [1, 3], "four": [4], "tokens2": [-1, 16, 3]}
+    model = swin(height, width)
+    stage = graph([1, 3, height, width], body, "float z", bias=weights(16, 16), **stored).graph
+    model.graph.node.extend(stage.node)
+    model.graph.initializer.extend(tensor for tensor in stage.initializer if tensor.name in stored)
+    model.graph.output.extend(stage.output)
+    return model
+
+
+def test_a_lone_window_that_is_not_shifted_is_a_question_along_each_axis():
+    asked = [f.id for f in refusal(unshifted_stage)[1].findings if f.code == "lone-window"]
+    assert asked == ["Reshape->q1:height", "Reshape->q1:width"]
+    sizes = [{"height": 64, "width": 96}]
+    assert_repaired(unshifted_stage, sizes, assume={"lone-window": "as-written"})
+
+
 def test_a_lone_window_that_the_graph_counts_itself_is_followed():
     def build(height=8, width=8):
         body = f"""m = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)
