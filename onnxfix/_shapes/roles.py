@@ -278,6 +278,6 @@ def reader(analysis: ShapeAnalysis, symbol: Symbol) -> ir.Node | None:
             computed = fed and node.op_type not in ("Gather", "Slice")
             if computed or any(symbol in size.atoms for size in result.sizes.flat):
                 tainted.add(node.outputs[0])
-        elif fed and (node.op_type in REDUCTIONS or node.op_type in CARRIERS):
-            tainted.add(node.outputs[0])
+        elif fed and result.value is None and node.op_type in (*REDUCTIONS, *CARRIERS):
+            tainted.add(node.outputs[0])  # a known value is the size of a fixed axis
     return None

@@ -144,6 +144,14 @@ def test_a_model_that_knows_where_its_input_ends_is_not_held_against_a_padded_on
     assert evidence(assert_repaired(model)[1]) == {"seq": "inferred"}
 
 
+def test_the_size_of_a_fixed_axis_does_not_keep_the_original_from_answering():
+    def model(batch=2):
+        body = "s = Shape(x)  width = Gather(s, one)  f = Cast<to=1>(width)  y = Mul(x, f)"
+        return graph([batch, 6], body, one=1)
+
+    assert evidence(assert_repaired(model)[1]) == {"batch": "verified"}
+
+
 def test_a_fixed_size_is_not_refused_over_another():
     def source(arrays):
         return np.tanh(arrays["x"]) if arrays["x"].shape[1] > 11 else arrays["x"]
