@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnxfix._passes import relative_shift
 from onnxfix._passes.base import Context, Pass
 from onnxfix._results import listed
-from onnxfix._rewrite.edits import Rewrite
+from onnxfix._rewrite.edits import Guard, Rewrite
 from onnxfix._rewrite.expr import sizes, taking_zeros
 from onnxfix._rewrite.pattern import Builder, PatternRule
 from onnxfix._shapes.analysis import ShapeAnalysis
@@ -65,7 +65,8 @@ def retarget(
     if (operand := analysis.operands.get((node, 1))) is not None:
         stored = [analysis.solver.size(entry) for entry in operand.stored]
         if not _spells(stored, required, source):
-            rewrite.use(BakedReshape, node, _safe_when_empty(analysis, required))
+            rewrite.use(BakedReshape, node, _safe_when_empty(analysis, source, required))
+            rewrite.guards += _guards_beside_data(source, required)
             if report:
                 message = "Reshape holds the traced size"
                 rewrite.found("baked-reshape", node, message, listed(stored), listed(required))
@@ -77,13 +78,32 @@ def retarget(
         rewrite.found("baked-reshape", node, message, after=listed(required))
 
 
-def _safe_when_empty(analysis: ShapeAnalysis, required: Sequence[Size]) -> Sequence[Size]:
-    """A cache starts empty, and to Reshape a 0 means "as in the input". So that entry is a -1."""
+def _safe_when_empty(
+    analysis: ShapeAnalysis, source: Sequence[Size], required: Sequence[Size]
+) -> Sequence[Size]:
+    """A cache starts empty, and to Reshape a 0 means "as in the input". So that entry is a -1.
+
+    Not beside a cut such as `[n//2, 2]`: the -1 would take up its remainder, and the model run on.
+    """
     pasts = [past for past, _ in caches(analysis)]
     empty = [size for size in required if any(size.divide(past) is not None for past in pasts)]
-    if len(empty) != 1 or any(map(_is_unreadable, required)):
+    if (
+        len(empty) != 1
+        or any(map(_is_unreadable, required))
+        or product(source) != product(required)
+    ):
         return required
     return [Size.of(-1) if size in empty else size for size in required]
+
+
+def _guards_beside_data(source: Sequence[Size], required: Sequence[Size]) -> list[Guard]:
+    """A kept axis whose size the data decides may be empty or a -1, and so hide a remainder."""
+    kept = [[size for size in shape if size.has(Kind.DATA)] for shape in (source, required)]
+    whole, cut = (product(s for s in shape if s not in kept[0]) for shape in (source, required))
+    is_known = not (whole - cut).has(Kind.DATA, Kind.OPAQUE, Kind.MAYBE_BAKED)
+    if kept[0] and kept[0] == kept[1] and is_known and whole != cut:
+        return [Guard(whole, cut, True, f"{whole} == {cut}")]
+    return []
 
 
 def _spells(stored: Sequence[Size], required: Sequence[Size], source: Sequence[Size]) -> bool:

@@ -198,3 +198,33 @@ def test_without_an_answer_an_axis_is_inferred_and_can_be_required():
     assert evidence(report) == {"seq": "inferred"}
     assert dims(fixed.graph.output[0]) == [1, "seq", 4]
     assert refusal(band_mask, batch="none", require="verified")[0].code == "not-verified"
+
+
+def pairs_of_padded_rows(height=6, width=8):
+    body = "pairs = Reshape(x, target) y = Pad(pairs, pads)"
+    return graph([height, width], body, target=[height, width // 2, 2], pads=[0, 0, 0, 1, 0, 0])
+
+
+def pairs_of_chosen_rows(width=8):
+    body = "rows = Compress<axis=0>(x, mask) y = Reshape(rows, target)"
+    inputs, outputs = f"float[6,{width}] x, bool[6] mask", f"float[?,{width // 2},2] y"
+    return graph(inputs, body, outputs, target=[-1, width // 2, 2])
+
+
+@pytest.mark.parametrize("build", [pairs_of_padded_rows, pairs_of_chosen_rows])
+def test_no_other_axis_takes_up_the_remainder_of_a_cut(build):
+    fixed, report = assert_repaired(build, assume={"ambiguous-split": "piece0"})
+    width = next(axis for axis in report.axes if axis.name == "width")
+    assert width.accepts(6) and not width.accepts(5)
+    with pytest.raises(Exception, match="Reshape"):
+        run(fixed, feed(fixed, height=4, width=5))
+
+
+def test_chosen_rows_bring_no_limit_where_nothing_is_cut():
+    def build(width=8):
+        body = "rows = Compress<axis=0>(x, mask) y = Reshape(rows, target)"
+        inputs = f"float[6,{width},2] x, bool[6] mask"
+        return graph(inputs, body, f"float[?,{2 * width}] y", target=[-1, 2 * width])
+
+    fixed, _ = assert_repaired(build, [{"width": 5}])
+    assert not any(node.name.startswith("onnxfix requires") for node in fixed.graph.node)
