@@ -10,7 +10,6 @@ from typing_extensions import Unpack
 
 from onnxfix import _driver
 from onnxfix._errors import InputError
-from onnxfix._files import check_destination
 from onnxfix._options import Keywords, Options
 from onnxfix._report import Report
 
@@ -73,11 +72,9 @@ def write_repair(
 ) -> Report:
     if not isinstance(destination, str | os.PathLike):
         raise InputError(f"the destination must be a path, not {type(destination).__name__}")
-    check_destination(destination)
-    with _driver.attempted(source, options, False, progress, destination, report_path) as result:
-        fixed = _driver.repaired(result)
-        progress("saving")
-        result.document.save(fixed, destination)
+    outputs = _driver.Outputs(destination, report_path)
+    with _driver.attempted(source, options, progress=progress, outputs=outputs) as result:
+        _driver.repaired(result)
     return result.report
 
 
@@ -87,5 +84,8 @@ def check(
     progress: _driver.Progress = _driver.quiet,
     report_path: Path | None = None,
 ) -> Report:
-    with _driver.attempted(model, options, True, progress, report=report_path) as result:
+    outputs = _driver.Outputs(report=report_path)
+    with _driver.attempted(
+        model, options, check_only=True, progress=progress, outputs=outputs
+    ) as result:
         return result.report

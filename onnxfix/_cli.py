@@ -15,7 +15,7 @@ from typing import Any, NoReturn, TextIO
 
 from onnxfix import __version__, _flags, _options
 from onnxfix._budget import Budget
-from onnxfix._errors import InputError, OptionError
+from onnxfix._errors import InputError, OnnxfixError, OptionError
 from onnxfix._progress import spinner
 from onnxfix._render import lines, plain
 from onnxfix._report import RepairError, Report
@@ -122,7 +122,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--require", choices=["verified"], help="refuse if an axis would be only inferred")
     add("--custom-ops", action="append", metavar="LIB", help="load a library of custom operators")
     add("--no-verify", dest="verify", action="store_false", help="run nothing")
-    add("--rtol", type=float, metavar="X", help="relative tolerance (0.001; 0.03 for float16)")
+    add("--rtol", type=float, metavar="X", help="relative tolerance (0.001; up to 0.03 in float16)")
     add("--atol", type=float, metavar="X", help="absolute tolerance (rtol times a column's spread)")
 
     add = parser.add_argument_group("limits").add_argument
@@ -164,7 +164,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         name, problem = error.args
         _complain(f"error: --{name.replace('_', '-')} {problem}")
         return 2
-    except InputError as error:
+    except OnnxfixError as error:
         _complain(f"error: {error}")
         return 2
     except KeyboardInterrupt:
@@ -239,7 +239,7 @@ def _rare_collections() -> Iterator[None]:
 def _run(arguments: argparse.Namespace, options: _options.Options) -> int:
     path = None if arguments.report == "-" else arguments.report
     with spinner(not arguments.quiet) as progress:
-        from onnxfix import _api, _files
+        from onnxfix import _api
 
         try:
             if arguments.check:
@@ -250,8 +250,6 @@ def _run(arguments: argparse.Namespace, options: _options.Options) -> int:
         except RepairError as refusal:
             report = refusal.report
     failed = report.outcome in ("refused", "faulty")
-    if path is not None:
-        _files.write_text(path, report.to_json() + "\n")
     if arguments.report == "-":
         with _optional(sys.stdout, "the report"):
             print(report.to_json(), flush=True)

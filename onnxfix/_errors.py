@@ -14,3 +14,7 @@ class OptionError(InputError):
 
     def __str__(self) -> str:
         return " ".join(self.args)
+
+
+class RuntimeLostError(OnnxfixError):
+    """ONNX Runtime's process cannot be started, or keeps being killed. It has given no verdict."""

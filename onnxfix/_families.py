@@ -22,6 +22,8 @@ VIEWS = (*REGROUPING, "Squeeze", "Unsqueeze")
 # The elements of every input of a mixer reach its output; of a carrier, those of the first input.
 MIXERS = frozenset((*BROADCASTING, "Concat"))
 CARRIERS = frozenset((*UNARY, *VIEWS, *family("Transpose Expand Tile Slice Split Gather Pad")))
+RANDOM = family("""RandomNormal RandomUniform RandomNormalLike RandomUniformLike Bernoulli
+    Multinomial""")
 # These derive one scale from the whole tensor, and so from all its rows.
 DYNAMIC_QUANTIZERS = family("DynamicQuantizeLinear DynamicQuantizeMatMul DynamicQuantizeLSTM")
 RECURRENT = family("LSTM GRU RNN DynamicQuantizeLSTM")  # steps and states have the batch second

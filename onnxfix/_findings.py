@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from onnxfix._errors import InputError
+from onnxfix._flags import pasteable
 from onnxfix._graphs import key, label
+from onnxfix._render import plain
 from onnxfix._results import Finding, PassRun, Status, listed
 
 REPORT_IT = "this is a gap in onnxfix: please report it, with the model if you can"
@@ -20,6 +22,10 @@ class RefusalError(Exception):
     def __init__(self, findings: Iterable[Finding], passes: Iterable[PassRun] = ()) -> None:
         self.findings, self.passes = list(findings), tuple(passes)
         super().__init__(self.findings[0].message)
+
+
+class NoVerdictError(RefusalError):
+    """The runtime crashed or ran out of a budget. Nothing weaker may be delivered in its place."""
 
 
 def refused(code: str, node: ir.Node | None, message: str, advice: str) -> Finding:
@@ -53,7 +59,8 @@ def settled(findings: Iterable[Finding], verified: Collection[str]) -> tuple[Fin
 
 
 def _question_id(node: ir.Node, topic: str) -> str:
-    return label(node) + (f":{topic}" if topic else "")
+    """Return the ID as it is printed, so that what is copied from a report names the question."""
+    return plain(label(node) + (f":{topic}" if topic else ""))
 
 
 @dataclass
@@ -85,7 +92,7 @@ class Choices:
             if name in self.assumed:
                 raise InputError(f"--assume {name}: {choice!r} is not one of {listed(options)}")
             choice = default
-        others = "|".join(option for option in options if option != choice)
+        flags = [pasteable(assume={name: option}) for option in options if option != choice]
         unanswered: Status = "refused" if suspects is None else "suspect"
         self.findings[name] = Finding(
             code,
@@ -93,8 +100,8 @@ class Choices:
             unanswered if choice is None else "assumed",
             message,
             after=choice,
-            advice=f"{'choose with' if choice is None else 'otherwise'} --assume '{name}={others}'"
-            if others
+            advice=f"{'choose with' if choice is None else 'otherwise'} {' or '.join(flags)}"
+            if flags
             else None,
             id=name,
             choices=tuple(options),

@@ -18,6 +18,7 @@ from onnxfix._options import (
     is_range,
     parse_dim,
 )
+from onnxfix._render import shell_words
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -107,6 +108,11 @@ def spell_dim(dim: object) -> DimSpec:
 def spell(keywords: Mapping[str, Any]) -> tuple[str, ...]:
     """The words of a command line for the keywords that a suggestion has."""
     return tuple(word for name, value in keywords.items() for word in _words(name, value))
+
+
+def pasteable(**keywords: Any) -> str:
+    """Return flags to paste into a shell: `--assume 'my pool=global'` for `assume={...}`."""
+    return shell_words(spell(keywords))
 
 
 def _words(name: str, value: Any) -> Iterator[str]:

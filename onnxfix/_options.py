@@ -102,8 +102,10 @@ class Options:
     # The rest are no keywords.
     reference_name: str = "the reference"  # in the report
     expect_name: str = "the expected outputs"
+    sets_noise: bool = False  # the reference and `expect` draw their noise as the checks do
     also_traced: Sequence[Mapping[str, int]] = ()  # `traced` for each of `also`
     follows: Mapping[str, str] = field(default_factory=dict)  # axes that are such sums as past+1
+    guards: Sequence[Any] = ()  # each a `Guard` that the exporter's assumptions call for
     suggest: bool = True  # whether a refusal looks for flags that would succeed
     default_batch: bool = False  # `shapes` is not the user's, so a batch is yet to be freed
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
-import subprocess
 from collections.abc import Iterator, Sequence
 
 from onnxfix._results import Axis, Finding, PassRun, Results, listed
@@ -70,13 +70,21 @@ def _lines(report: Results, verbose: bool) -> Iterator[Line]:
 
 
 def shell_words(words: Sequence[str]) -> str:
-    """Quoted for this system's shell. cmd.exe would keep single quotes."""
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    """Return the words quoted for this system's shell, so that none of them runs as a command."""
+    return " ".join(map(_for_cmd, words)) if os.name == "nt" else shlex.join(words)
+
+
+def _for_cmd(word: str) -> str:
+    """cmd.exe keeps single quotes, and acts on `&` or `|` wherever no double quotes surround it."""
+    if re.fullmatch(r"[\w.:=+/,@-]+", word):
+        return word
+    before_quotes = re.sub(r'(\\+)(?="|\Z)', r"\1\1", word)
+    return '"' + before_quotes.replace('"', '""') + '"'
 
 
 def headline(report: Results) -> str:
     count = len(report.faults)
-    if report.outcome == "faulty" and all(f.code in NOT_CHECKED for f in report.faults):
+    if report.outcome == "faulty" and count and all(f.code in NOT_CHECKED for f in report.faults):
         return "The model could not be checked."
     if report.outcome == "refused":
         return "Refused: no model was written."
@@ -116,7 +124,7 @@ def _finding(group: list[Finding], verbose: bool) -> Iterator[Line]:
     ]
     advice = first.advice
     if first.id and advice and len({(f.choices, f.after) for f in group}) == 1 < len(group):
-        advice += f", or for all of them with the ID {first.code}"
+        advice += f" (the ID {first.code} answers all of them)"
     if advice:
         yield [(f"  {'':9} {advice}", "cyan")]
 

@@ -146,6 +146,22 @@ def assert_repaired(build, sizes=OTHER_SIZES, free=None, **options):
     return fixed, report
 
 
+def suspects(model, **options):
+    """The suspects for which the repair is refused. Each names the flag for every reading."""
+    with pytest.raises(onnxfix.RepairError) as caught:
+        onnxfix.repair(model, **options)
+    found = [f for f in caught.value.report.findings if f.status == "suspect"]
+    assert found and not codes(caught.value.report, "refused")
+    assert all(f"={choice}" in f.advice for f in found for choice in f.choices)
+    return found
+
+
+def assert_repaired_as_written(build):
+    """Like `assert_repaired`, for a model with a suspect that is meant as it is written."""
+    found = suspects(build(), shapes=free_shapes(build), batch="none")
+    return assert_repaired(build, assume={f.id: f.choices[0] for f in found})
+
+
 def refusal(model, **options):
     """The first refused finding, which must name a node and say what to do, and the report."""
     if callable(model):

@@ -11,6 +11,7 @@ from benchmarks.speed import (
     large,
     latency,
     nodes,
+    quantized,
     refusal,
     scaling,
     startup,
@@ -29,6 +30,7 @@ MEASUREMENTS = {
     "refusal": refusal,
     "voices": voices,
     "latency": latency,
+    "quantized": quantized,
     "steps": steps,
     "startup": startup,
 }

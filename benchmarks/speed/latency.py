@@ -52,9 +52,11 @@ def measure(cache: Path, scratch: Path) -> Iterator[Figure]:
             yield Figure(what, 1e3 * ours, 1e3 * theirs, "ms", 1.03)
 
 
-def open_session(model: Path) -> ort.InferenceSession:
+def open_session(model: Path, optimize: bool = True) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
+    if not optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnxfix._errors import InputError
-from onnxfix._families import DYNAMIC_QUANTIZERS
 from onnxfix._graphs import dims_of, real_inputs
 from onnxfix._results import Axis, Results
 
@@ -42,8 +41,6 @@ def config(model: ir.Model, report: Results) -> str:
 def _obstacle(model: ir.Model, report: Results, batch: Axis | None) -> str | None:
     if batch is None or batch.limits.min > 1:
         return "it has no batch that takes any size"
-    if any(node.op_type in DYNAMIC_QUANTIZERS for node in model.graph.all_nodes()):
-        return "dynamic quantization takes one scale from all the rows"
     if any(finding.code == "coupled-rows" for finding in report.findings):
         return "the answer for one row depends on the others"
     firsts = {

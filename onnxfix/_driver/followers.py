@@ -29,6 +29,32 @@ def has_loose_mask(loop: PassLoop, request: Request) -> bool:
     return bool(lengths) and (any(own) or any(name in masks for name, _ in _unnamed(loop, request)))
 
 
+def tie_names(loop: PassLoop, request: Request) -> Request:
+    """Return the request with the axes tied that meet in a node, as in `a[batch, 8] + b[n, 8]`.
+
+    Traced at 1, either would broadcast against the other, so no refusal shows that they are one.
+    """
+    while _may_meet_at_one(request):
+        ties = _ties(loop.analyse_for_repair(request), request, [])
+        if (found := next((tie for tie in ties if tie[1].symbol), None)) is None:
+            break
+        request = request.with_axes(follows=dict([found]))
+    return request
+
+
+def _may_meet_at_one(request: Request) -> bool:
+    """Whether the batch and another input's axis may both have been 1, and one is to be freed."""
+    if (batch := request.independent.get(request.batch or "")) is None:
+        return False
+    inputs = request.batch_axes.keys()
+    return any(
+        (batch.needs_work or axis.needs_work)
+        and {batch.traced, axis.traced} <= {1, None}
+        and inputs.isdisjoint(value for value, _, _ in request.places(name))
+        for name, axis in request.independent.items()
+    )
+
+
 def derive(loop: PassLoop, request: Request) -> Request:
     """The request with each axis tied that the graph needs to be a sum or a multiple of others."""
     if len(request.inputs) < 2 or not request.to_free:
@@ -37,7 +63,7 @@ def derive(loop: PassLoop, request: Request) -> Request:
     numbers = {size.traced for size in seen}
     spots = {f"{n}[{a}]": (n, a) for (n, a), size in unnamed.items() if size in numbers}
     trial = _freeing(request, spots, unnamed)
-    while found := next(_ties(loop, trial, list(spots)), None):
+    while found := next(_ties(_analyse(loop, trial), trial, list(spots)), None):
         trial = trial.with_axes(follows=dict([found]))
     loose = {name: trial.axes[name].size for name in spots if trial.axes[name].follows is None}
     tied = trial.fixing(loose)
@@ -101,15 +127,20 @@ def _analyse(loop: PassLoop, request: Request) -> ShapeAnalysis:
     return loop.analyse_for_repair(request.at_traced_batch() if at_one else request)
 
 
-def _ties(loop: PassLoop, request: Request, unnamed: list[str]) -> Iterator[tuple[str, Size]]:
-    for symbol, size in related_axes.ties(_analyse(loop, request)):
+def _ties(
+    analysis: ShapeAnalysis, request: Request, unnamed: list[str]
+) -> Iterator[tuple[str, Size]]:
+    for symbol, size in related_axes.ties(analysis):
         if size.symbol and (size.symbol.name in unnamed or symbol.name == request.batch):
+            symbol, size = size.symbol, Size.of(symbol)
+        if size.symbol and request.axes[symbol.name].declared and size.symbol.name != request.batch:
             symbol, size = size.symbol, Size.of(symbol)
         axis = request.axes[symbol.name]
         own = {value for value, _, _ in request.places(symbol.name)}
         others = {value for s in size.symbols for value, _, _ in request.places(s.name)}
         # Two axes of one input that must be equal are more likely a limit, as of a square image.
-        if not (axis.declared or axis.pin) and own.isdisjoint(others):
+        may_follow = not axis.pin and (not axis.declared or size.symbol is not None)
+        if may_follow and own.isdisjoint(others):
             yield symbol.name, size
 
 

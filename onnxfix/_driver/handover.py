@@ -54,7 +54,16 @@ def finish(original: ir.Model, start: PassLoop, delivery: Delivery) -> tuple[ir.
     """The model and its report. `start` is the loop as it stood at the baseline."""
     loop, model = delivery.loop, delivery.loop.model
     verified = [axis.name for axis in delivery.axes if axis.evidence == "verified"]
-    findings = list(settled([*start.findings, *loop.findings], verified))
+    # At the one size that is left of a declared axis, the original itself gives the answer.
+    verified += [
+        name for name, axis in start.goal.request.axes.items() if axis.declared and axis.pin
+    ]
+    answered = [
+        a.name
+        for a in delivery.axes
+        if max(a.compared, default=0) > 1 and loop.job.true_sources.intersection(a.checked_against)
+    ]
+    findings = [*settled(start.findings, [*verified, *answered]), *settled(loop.findings, verified)]
     edited = loop.edited or start.edited
     if not edited:
         model = transferred(model, original.clone())

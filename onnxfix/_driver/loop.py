@@ -25,7 +25,7 @@ from onnxfix._shapes.request import Request
 from onnxfix._shapes.walk import Recogniser
 from onnxfix._verify import expressions
 from onnxfix._verify.baseline import ORIGINAL, BaselineRun, Verdict, check_early_pass
-from onnxfix._verify.failures import check_failed
+from onnxfix._verify.failures import check_failed, refusal_for
 from onnxfix._verify.job import Job
 
 Check = Callable[[ir.Model], Verdict]
@@ -217,4 +217,5 @@ def _record(runs: list[PassRun], step: _Step, verdict: Verdict) -> None:
     runs.append(PassRun(step.pass_.name, verdict.against, kept=verdict.why is None))
     if verdict.why is not None:
         message = f"the pass '{step.pass_.name}' was rolled back: at the traced size, {verdict.why}"
-        raise RefusalError([check_failed(verdict.node, message, step.pass_.advice)], runs)
+        finding = check_failed(verdict.node, message, step.pass_.advice)
+        raise refusal_for(verdict.error)([finding], runs)

@@ -24,22 +24,22 @@ from onnxfix._driver.request import read_request
 from onnxfix._driver.search import Delivery, Search, keywords_for
 from onnxfix._errors import InputError
 from onnxfix._files import Document
-from onnxfix._findings import RefusalError, suspects, unwritten
-from onnxfix._flags import spell
+from onnxfix._findings import NoVerdictError, RefusalError, suspects, unwritten
+from onnxfix._flags import pasteable, spell
 from onnxfix._graphs import dims_of, label
 from onnxfix._options import Options, unknown
 from onnxfix._passes import caller_rules, dropped_default, hidden_trace, same_padding
 from onnxfix._passes.base import Goal
+from onnxfix._passes.batch import own_scale
 from onnxfix._passes.formulas import position_grid
-from onnxfix._render import shell_words
 from onnxfix._report import Report
 from onnxfix._results import Finding, Outcome
 from onnxfix._rewrite.tidy import name_everything
 from onnxfix._shapes.request import Request
-from onnxfix._verify.compare import Tolerance
 from onnxfix._verify.examples import read_examples, with_example_ranks
 from onnxfix._verify.job import Job
-from onnxfix._verify.runner import Runner
+from onnxfix._verify.precision import coarse_tolerance
+from onnxfix._verify.runner import MEAN, OFF_CENTRE, Runner
 from onnxfix._verify.runtime import Runtime
 
 Progress = Callable[[str], None]
@@ -47,6 +47,7 @@ SURELY_LOADED = 10  # every supported runtime takes this IR version
 ABOUT_THE_SOURCE = {
     position_grid.CODE: tuple(position_grid.INTERPOLATIONS),
     same_padding.CODE: same_padding.CHOICES,
+    own_scale.CODE: (own_scale.OWN, own_scale.SHARED),
 }
 
 
@@ -72,12 +73,22 @@ def run_loop(
         assume = {**options.assume, **{f.id or "": hidden_trace.TRACED for f in doubted}}
         again = loop.fork(options=replace(options, assume=assume))
         second = _repair(document.model, again, check_only)
-        model, report = (model, report) if second[0] is None else second
+        in_doubt = (a for a in second[1].axes if any(a.name in f.axes for f in doubted))
+        is_told = all(loop.job.true_sources.intersection(a.checked_against) for a in in_doubt)
+        is_told &= (
+            any(
+                e.outputs
+                and e.sizes(loop.goal.request) != {a.name: a.traced for a in second[1].axes}
+                for e in loop.job.examples
+            )
+            or options.reference is not None
+        )
+        model, report = second if second[0] is not None and is_told else (model, report)
     if model is None and options.suggest and not (check_only or options.also):
         report = _with_other_layout(document.model, loop, report)
     if not check_only:
         return model, report
-    outcome: Outcome = "faulty" if report.faults else "unchanged"
+    outcome: Outcome = "faulty" if report.faults or suspects(report.findings) else "unchanged"
     return None, replace(report, outcome=outcome, findings=unwritten(report.findings))
 
 
@@ -93,7 +104,7 @@ def _with_other_layout(original: ir.Model, loop: PassLoop, report: Report) -> Re
         model, again = _repair(original, loop.fork(request=request, options=options), False)
     except InputError:  # the other order is no valid request, so it was not what was meant
         return report
-    advice = shell_words(spell({"shapes": shapes}))
+    advice = pasteable(shapes=shapes)
     note = Finding("other-layout", None, "note", message, advice=f"write {advice}")
     keywords = again.keywords if model is None else keywords_for(request, options, again.findings)
     findings = (*report.findings, note)
@@ -110,7 +121,9 @@ def open_loop(
     examples = read_examples(model, request, options)
     libraries = [os.fspath(path) for path in options.custom_ops]
     with Runtime(document.weights_folder, options.budget, libraries) as runtime:
-        runner = Runner(document, runtime, Tolerance.for_model(model, options.rtol, options.atol))
+        has_truth = options.reference is not None or options.expect is not None
+        draw = MEAN if has_truth and not options.sets_noise else OFF_CENTRE
+        runner = Runner(document, runtime, coarse_tolerance(model, options), draw)
         newest = runtime.versions()[0] if model.ir_version > SURELY_LOADED else SURELY_LOADED
         declared = {value.name or "": dims_of(value) for value in model.graph.outputs}
         defaults = dropped_default.readers(model)
@@ -133,13 +146,14 @@ def _repair(
     search, request, delivery = Search(start, found), found.request, None
     shaped = set(options.shapes) - request.required
     open_ = request.batch is None if options.default_batch else not (request.axes or shaped)
-    if open_ and not (options.keep_static or options.batch == "none"):
-        delivery = default_batch.free(search, check_only)
     try:
+        if open_ and not (options.keep_static or options.batch == "none"):
+            delivery = default_batch.free(search, check_only)
         delivered = delivery if isinstance(delivery, Delivery) else search.deliver(request)
         delivered.loop.findings += followers.notes(start.goal.request, delivered.loop.goal.request)
     except RefusalError as refusal:
         wanted = options.suggest and not (check_only or start.job.exports)
+        wanted &= not isinstance(refusal, NoVerdictError)
         keywords = search.suggest(request, refusal.findings) if wanted else {}
         earlier = [*start.findings, *further_export.advise(refusal.findings, request, start.job)]
         return None, refused_report(refusal, earlier, keywords)
@@ -151,7 +165,10 @@ def _repair(
     delivered.loop.findings += _unasked(
         options, (*start.findings, *delivered.loop.findings), start.model
     )
-    return handover.finish(original, start, delivered)
+    model, report = handover.finish(original, start, delivered)
+    if suspects(report.findings):
+        return None, Report("refused", unwritten(report.findings), passes=report.passes)
+    return model, report
 
 
 def refused_report(
@@ -175,6 +192,9 @@ def _unasked(options: Options, findings: Sequence[Finding], model: ir.Model) -> 
     What the source does to a position grid or a stride may be said before the file is known.
     """
     known = [name for f in findings if f.id for name in (f.id, f.code)]
+    if any(finding.code in (own_scale.CODE, "coupled-rows") for finding in findings):
+        is_choice = options.assume.get(own_scale.CODE) in ABOUT_THE_SOURCE[own_scale.CODE]
+        known += [own_scale.CODE] if is_choice else []
     nodes = set(map(label, model.graph.all_nodes()))
     for name in (name for name in options.assume if name not in known):
         harmless = options.also or options.assume[name] == "fixed"

@@ -19,8 +19,8 @@ from onnxfix._driver.request import batch_is_named
 from onnxfix._driver.strategies import finish, strategies
 from onnxfix._driver.survey import Survey
 from onnxfix._errors import InputError
-from onnxfix._findings import RefusalError, suspects
-from onnxfix._flags import spell_dim
+from onnxfix._findings import NoVerdictError, RefusalError, suspects
+from onnxfix._flags import pasteable, spell_dim
 from onnxfix._graphs import last_node
 from onnxfix._options import Options
 from onnxfix._passes import fixed_size, same_padding
@@ -52,6 +52,7 @@ class Search:
 
     def deliver(self, request: Request) -> Delivery:
         """Where an input's axis stands in the way, it is made to follow the others."""
+        request = followers.tie_names(self.start, request)
         if followers.has_loose_mask(self.start, request):
             return self._deliver(followers.derive(self.start, request))
         try:
@@ -128,7 +129,7 @@ class Search:
         goal = found.loop.goal
         for assume in rivals:
             name = next(n for n in assume if assume[n] != goal.options.assume[n])
-            flag = f"--assume '{name}={assume[name]}'"
+            flag = pasteable(assume={name: assume[name]})
             try:
                 self._try_strategies(goal.request, replace(goal.options, assume=assume))
                 reason = f"the true answers also fit {flag}"
@@ -167,11 +168,12 @@ class Search:
                 axes, notes = _check(loop, strategy(loop, self.survey))
             except RefusalError as refusal:
                 assumed = [f for f in loop.findings if f.status in ("assumed", "suspect")]
-                refusals.append(RefusalError([*refusal.findings, *assumed], loop.runs))
+                kind = NoVerdictError if isinstance(refusal, NoVerdictError) else RefusalError
+                refusals.append(kind([*refusal.findings, *assumed], loop.runs))
                 continue
             loop.findings += notes
             return Delivery(loop, axes)
-        raise refusals[0]
+        raise next((r for r in refusals if isinstance(r, NoVerdictError)), refusals[0])
 
     def suggest(self, request: Request, findings: Sequence[Finding] = ()) -> dict[str, Any]:
         """Options with which part of a refused request succeeds, as a trial has shown."""
@@ -230,7 +232,8 @@ def _check(loop: PassLoop, candidate: Candidate) -> tuple[tuple[Axis, ...], list
 
 def _refutes(refusal: RefusalError) -> bool:
     """Whether the reading was built and failed. One that cannot be built may still be true."""
-    return any(finding.code == failures.CODE for finding in refusal.findings)
+    failed = any(finding.code == failures.CODE for finding in refusal.findings)
+    return failed and not isinstance(refusal, NoVerdictError)
 
 
 def _in_doubt(suspect: Finding, found: Delivery) -> bool:

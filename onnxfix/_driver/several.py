@@ -17,8 +17,9 @@ from onnxfix._driver.request import read_request
 from onnxfix._driver.run import Progress, open_loop, refused_report, run_loop
 from onnxfix._errors import InputError
 from onnxfix._exports import inputs
-from onnxfix._exports.counterpart import check_weights, counterpart, moved_attributes
+from onnxfix._exports.counterpart import counterpart, moved_attributes
 from onnxfix._exports.matching import Matching, Side
+from onnxfix._exports.weights import check_weights
 from onnxfix._files import Document
 from onnxfix._findings import RefusalError
 from onnxfix._options import Options
@@ -146,7 +147,7 @@ def _from_the_best(exports: list[Export], check_only: bool) -> Result:
             message = f"the repair starts from {base.name}, so the nodes are those of that export"
             note = Finding("other-export", None, "note", message)
             report = replace(report, findings=(*report.findings, note))
-        if not any(finding.status == "refused" for finding in report.findings):
+        if not any(finding.status in ("refused", "suspect") for finding in report.findings):
             return Result(
                 base.document, None if model is None else _described_as(model, exports[0]), report
             )

@@ -14,7 +14,8 @@ import onnx
 import onnx_ir as ir
 
 from onnxfix._budget import OutOfTimeError
-from onnxfix._driver import batch_axis, extra_files, patterns, several
+from onnxfix._driver import batch_axis, patterns, several
+from onnxfix._driver.outputs import Outputs
 from onnxfix._driver.run import Progress, quiet, refused_report, run
 from onnxfix._driver.several import Result
 from onnxfix._errors import InputError
@@ -27,6 +28,7 @@ from onnxfix._verify.failures import out_of_time
 
 logger = logging.getLogger("onnxfix")
 Path = str | os.PathLike[str]
+NO_FILES = Outputs()
 
 
 def is_program(model: object) -> bool:
@@ -38,15 +40,15 @@ def is_program(model: object) -> bool:
 def attempted(
     source: Any,
     options: Options,
+    *,
     check_only: bool = False,
     progress: Progress = quiet,
-    destination: Path | None = None,
-    report: Path | None = None,
+    outputs: Outputs = NO_FILES,
 ) -> Iterator[Result]:
-    """The result can be read within the block. No source may need a file that is to be written."""
+    """Write the `outputs` and yield the result, whose weights can be read within the block."""
     sources = [source, *options.also]
     names = [several.name_of(one, position) for position, one in enumerate(sources)]
-    written = extra_files.paths(source, options, destination, report, check_only)
+    written = outputs.paths(source, options, check_only)
     with contextlib.ExitStack() as stack:
         documents = [stack.enter_context(_open(one, options)) for one in sources]
         options, added = patterns.by_name(documents[0].model, options), []
@@ -57,9 +59,11 @@ def attempted(
         options = patterns.expanded(documents[0].model, options)
         result = _in_time(documents, names, options, check_only, progress)
         result = _with_findings(result, added) if added else result
-        result = _with_losses(result, destination) if destination else result
-        with extra_files.written(result, options, source):
-            yield result
+        if outputs.model is not None:
+            result = _with_losses(result, outputs.model)
+            progress("saving")
+        outputs.write(result, options, documents)
+        yield result
 
 
 def _in_time(

@@ -9,11 +9,14 @@ import onnx_ir as ir
 
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.survey import Survey, UnknownTraceError
+from onnxfix._families import DYNAMIC_QUANTIZERS
 from onnxfix._findings import RefusalError
+from onnxfix._flags import pasteable
 from onnxfix._options import Multiple
 from onnxfix._passes import PASSES, Stage, function_bodies
-from onnxfix._passes.batch import squeezed
+from onnxfix._passes.batch import own_scale, squeezed
 from onnxfix._passes.batch.layouts import LIFTED
+from onnxfix._passes.batch.reach import reach
 from onnxfix._passes.looped_batch import ragged_outputs
 from onnxfix._passes.stale_annotation import MADE_UP
 from onnxfix._shapes import roles
@@ -21,6 +24,7 @@ from onnxfix._shapes.facts import EndsThenStarts
 from onnxfix._shapes.request import Request
 from onnxfix._verify import independence
 from onnxfix._verify.candidate import Candidate
+from onnxfix._verify.rows import Rows
 
 Strategy = Callable[[PassLoop, Survey], Candidate]
 
@@ -35,7 +39,8 @@ def strategies(loop: PassLoop) -> Iterator[Strategy]:
     if request.axes[batch].size > 1:
         yield by_strides
         # Within a group, a constant could hold the product of a row and a length unseen.
-        if not any(axis.needs_work for name, axis in request.axes.items() if name != batch):
+        is_alone = not any(axis.needs_work for name, axis in request.axes.items() if name != batch)
+        if is_alone and not _wants_own_scales(loop):  # a group would share its scale
             yield by_rows
     elif request.axes[batch].declared and _reads_batch(loop):
         yield by_strides
@@ -57,14 +62,63 @@ def strategies(loop: PassLoop) -> Iterator[Strategy]:
 def by_strides(loop: PassLoop, survey: Survey) -> Candidate:
     """Follow every axis, the batch too, by its stride. Rows that are coupled stay coupled."""
     _free(loop, survey, loop.goal.request)
+    if loop.goal.request.batch is not None and _wants_own_scales(loop):
+        _give_own_scales(loop)
     return finish(loop)
+
+
+def _wants_own_scales(loop: PassLoop) -> bool:
+    is_quantized = any(n.op_type in DYNAMIC_QUANTIZERS for n in loop.model.graph.all_nodes())
+    return is_quantized and own_scale.is_wanted(loop.goal.request, loop.goal.options.assume)
+
+
+def _give_own_scales(loop: PassLoop) -> None:
+    """Apply a model that takes any batch to each sample, unless it couples them on purpose."""
+    goal, analysis = loop.goal, loop.job.analyse(loop.model, loop.goal.request)
+    batch = analysis.reading.binding.batch
+    if batch is None or own_scale.first_sharing(analysis) is None:
+        return
+    if any(couples(analysis, batch) for couples in (roles.mixing, roles.picker, roles.reader)):
+        return
+    axes = {
+        value.name or "": axis
+        for value in loop.model.graph.outputs
+        for axis, size in enumerate(analysis.sizes(value) or ())
+        if batch in size.atoms
+    }
+    single = goal.request.with_axes(traced={batch.name: 1})
+    loop.goal = replace(goal, request=single, batch_outputs=axes)
+    _check_on_copies(loop, goal.request)
+    _apply_to_each_row(loop, single.at_traced_batch())
+    loop.goal = goal
+
+
+def _check_on_copies(loop: PassLoop, request: Request) -> None:
+    """In the original, only copies of one sample get the scale that it has alone."""
+    if (baseline := loop.baseline) is not None:
+        count = request.sizes[request.batch or ""]
+        rows = Rows(loop.job.runner, baseline.staged, count, request.batch_axes)
+        feed = rows.pick(baseline.feed, count, [0] * count)
+        loop.baseline = replace(
+            baseline, runs=((feed, loop.job.runner.run(baseline.staged, feed)),)
+        )
+
+
+def _apply_to_each_row(loop: PassLoop, one_group: Request) -> None:
+    is_quantized, needs_loop = _wants_own_scales(loop), False
+    if is_quantized:
+        loop.run(Stage.SCALES, one_group)
+        analysis, names = loop.job.analyse(loop.model, one_group), loop.goal.request.batch_axes
+        batched = reach(analysis, (v for v in loop.model.graph.inputs if v.name in names))
+        needs_loop = bool(own_scale.needing_a_loop(analysis, batched))
+    loop.run(Stage.LOOP_NODES if needs_loop else Stage.ROWS, one_group)
 
 
 def by_rows(loop: PassLoop, survey: Survey) -> Candidate:
     """Apply the model to each row, or to each group of as many rows as were traced."""
     one_group, picker = _free_others(loop, survey)
     unbatched = loop.model
-    loop.run(Stage.ROWS, one_group)
+    _apply_to_each_row(loop, one_group)
     return replace(finish(loop, unbatched), picker=picker)
 
 
@@ -80,7 +134,7 @@ def by_bodies(loop: PassLoop, survey: Survey) -> Candidate:
     while loop.model is not before:  # a definition may use another
         before = loop.model
         loop.run(Stage.BODIES, one_row)
-    loop.run(Stage.ROWS, one_row)
+    _apply_to_each_row(loop, one_row)
     return finish(loop, unbatched)
 
 
@@ -93,6 +147,10 @@ def by_loop(loop: PassLoop, survey: Survey, stage: Stage = Stage.LOOP) -> Candid
     """Run the model in a Loop, once for each row."""
     one_group, picker = _free_others(loop, survey)
     unbatched, ragged = loop.model, ragged_outputs(loop.job.analyse(loop.model, one_group))
+    if stage is Stage.LOOP_NODES:
+        loop.run(Stage.SCALES, one_group)
+    elif _wants_own_scales(loop):
+        _check_on_copies(loop, loop.goal.request)
     loop.run(stage, one_group)
     return replace(finish(loop, unbatched), ragged=ragged, picker=picker)
 
@@ -140,7 +198,7 @@ def _refuse_if_unsure(loop: PassLoop, survey: Survey, request: Request) -> None:
         if not other.refusals and (differing := set(plan.fixes) ^ set(other.fixes)):
             first = next(f for f in (*plan.fixes, *other.fixes) if f in differing)
             flags = [
-                " ".join(f"--traced {name}={reading[name]}" for name in known)
+                pasteable(traced={name: reading[name] for name in known})
                 for reading in (loop.goal.request.sizes, sizes)
             ]
             message = "several traced sizes fit the file, and they lead to different repairs"
@@ -164,8 +222,22 @@ def _free_others(loop: PassLoop, survey: Survey) -> tuple[Request, ir.Node | Non
         lost = squeezed.outputs(loop.job.analyse(loop.model, one_group), request.batch_axes)
         names = (value.name or "" for value, loss in lost.items() if not loss.regrouped)
         axes = {name: LIFTED.axis for name in names if name not in request.required}
-        loop.goal = replace(loop.goal, batch_outputs=axes | dict(_declared_axes(loop, one_group)))
+        axes |= dict(_state_axes(loop, one_group)) | dict(_declared_axes(loop, one_group))
+        loop.goal = replace(loop.goal, batch_outputs=axes)
     return one_group, picker
+
+
+def _state_axes(loop: PassLoop, one_row: Request) -> Iterator[tuple[str, int]]:
+    """Yield each output that returns a recurrent state, with the batch axis of its input."""
+    analysis, given = loop.job.analyse(loop.model, one_row), loop.goal.request.batch_axes
+    firsts, lasts = roles.state_axes(analysis), roles.last_states(analysis)
+    axes = {
+        analysis.sizes(value): given[value.name or ""] for value in firsts if value.name in given
+    }
+    for value in loop.model.graph.outputs:
+        is_open = value.name not in loop.goal.request.required
+        if value in lasts and is_open and (shape := analysis.sizes(value)) in axes:
+            yield value.name or "", axes[shape]
 
 
 def _declared_axes(loop: PassLoop, one_row: Request) -> Iterator[tuple[str, int]]:

@@ -12,6 +12,7 @@ from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.request import batch_is_named
 from onnxfix._families import LAYERS
 from onnxfix._findings import Choices, RefusalError
+from onnxfix._flags import pasteable
 from onnxfix._graphs import label
 from onnxfix._passes import Stage, fixed_size, hidden_trace, stale_annotation
 from onnxfix._passes.base import Pass
@@ -175,7 +176,8 @@ def _recover(job: Job, model: ir.Model, request: Request, signs: Sequence[Sign] 
             advice = "if the model does run at some size, give it with --traced NAME=N"
             if given := [s.name for s in symbols if s.name in job.options.traced]:
                 message = f"{condition.node.op_type} needs {condition}, which --traced contradicts"
-                advice = f"correct --traced {given[0]}, or leave it out"
+                flag = pasteable(traced={given[0]: job.options.traced[given[0]]})
+                advice = f"correct {flag}, or leave it out"
             raise UnknownTraceError(label(condition.node), message, advice)
     ranges = {
         s: job.options.ranges[n] for n, s in binding.symbols.items() if n in job.options.ranges

@@ -7,9 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix._errors import InputError
 from onnxfix._exports.matching import RESIZING, Matching, Side, attributes
-from onnxfix._families import LAYERS
 from onnxfix._graphs import key, label
 from onnxfix._results import Finding
 from onnxfix._shapes.ops.slicing import HUGE
@@ -63,30 +61,3 @@ def moved_attributes(side: Side, others: Sequence[Counterpart]) -> Iterator[Find
                 shown = ", ".join(str(x) for x in (own, *(found.get(name) for found in matched)))
                 message = f"the attribute {name} was {shown} in the exports"
                 yield Finding("moved-attribute", label(node), "found", message)
-
-
-def check_weights(matching: Matching, ours: str, theirs: str) -> None:
-    """Raise if the exports are not of one model. A size may scale weights, but not change them."""
-    layers = [n for n in matching.ours.nodes if n.op_type in (*LAYERS, "Gather")]
-    layers = [node for node in layers if matching.ours.weights(node)]
-    known = {digest for node in matching.theirs.nodes for digest in matching.theirs.weights(node)}
-    for node in layers:
-        index = int(node.op_type != "Gather")
-        own = matching.ours.analysis.operand(node, index).stored
-        if own is None or matching.ours.digest(node.inputs[index]) in known:
-            continue
-        value = matching.operands.get((node, index))
-        other = None if value is None else matching.theirs.analysis.tensors[value].stored
-        if other is not None and own.shape == other.shape:
-            problem = None if _proportional(own, other) else "holds other weights"
-        else:
-            problem = "has no node for the weights" if node.op_type.startswith("Conv") else None
-        if problem:
-            raise InputError(
-                f"{theirs} is not the same model as {ours}: it {problem} at {label(node)}"
-            )
-
-
-def _proportional(a: ir.TensorProtocol, b: ir.TensorProtocol) -> bool:
-    x, y = (np.asarray(t.numpy()).reshape(-1)[: 1 << 16].astype(np.float64) for t in (a, b))
-    return bool(abs(x @ y) >= (1 - 1e-5) * np.linalg.norm(x) * np.linalg.norm(y))

@@ -9,12 +9,13 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxfix._families import LAYERS, VIEWS, family
+from onnxfix._files.store import slabs
 from onnxfix._graphs import bodies
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis, Tensor
 
@@ -22,22 +23,21 @@ from onnxfix._shapes.analysis import Origin, ShapeAnalysis, Tensor
 RESIZING = family("Pad Slice Resize Expand Tile")
 DROPPABLE = (*RESIZING, *VIEWS, *family("Identity Cast Transpose Concat Add Sub Mul Div Split"))
 DEPTH = 3  # of the nodes that are looked through, and ahead to
-SAMPLE = 1024  # elements, from each of three places of a large constant
 
 
 def digest(tensor: Tensor) -> bytes | None:
-    """Tells constants apart, without reading all of a large one."""
+    """Return a hash of a constant's shape and all its elements, or None for any other value."""
+    parts: Iterable[np.ndarray]
     if tensor.stored is not None and tensor.value is None:
-        array = np.asarray(tensor.stored.numpy())
+        shape, parts = tuple(tensor.stored.shape.numpy()), slabs(tensor.stored)
     elif tensor.value is not None and tensor.origin is Origin.CONSTANT:
-        array = tensor.value
+        shape, parts = tensor.value.shape, [tensor.value.reshape(-1)]
     else:
         return None
-    flat = array.reshape(-1)
-    if flat.size > 64 * SAMPLE:
-        flat = np.concatenate([flat[k * (flat.size - SAMPLE) // 2 :][:SAMPLE] for k in range(3)])
-    data = repr(flat.tolist()).encode() if flat.dtype.kind == "O" else flat.tobytes()
-    return hashlib.sha1(repr(array.shape).encode() + data, usedforsecurity=False).digest()
+    hashed = hashlib.sha1(repr(shape).encode(), usedforsecurity=False)
+    for part in parts:
+        hashed.update(repr(part.tolist()).encode() if part.dtype.kind == "O" else part.tobytes())
+    return hashed.digest()
 
 
 class Side:

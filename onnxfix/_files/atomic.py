@@ -1,31 +1,25 @@
-"""Replace files so that a failure leaves the earlier ones as they were."""
+"""Replace a file in one rename, so that a failure leaves the earlier one as it was."""
 
 import contextlib
 import os
 import secrets
-import shutil
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from onnxfix._errors import InputError
+from onnxfix._files.audience import Audience
 from onnxfix._files.messages import quote, reason
-
-_COMMITTING = threading.Lock()  # or two threads would pair one's model with the other's weights
 
 
 def check_destination(path: str | os.PathLike[str]) -> None:
     """Raise InputError if no file can be written at `path`."""
-    target = Path(path)
     try:
-        with _COMMITTING:  # during which a weight file is briefly absent
-            problem = _obstacle(os.fspath(path))
-        if problem:
+        if problem := _obstacle(os.fspath(path)):
             raise InputError(f"cannot write {quote(path)}: {problem}")
         # Permission bits miss read-only mounts, quotas and access lists.
         # `tempfile` would try again without end on Windows.
-        (probe := _beside(target)).touch(exist_ok=False)
+        (probe := _beside(Path(path))).touch(exist_ok=False)
         probe.unlink()
     except (OSError, ValueError) as error:
         raise InputError(f"cannot write {quote(path)}: {reason(error)}") from error
@@ -47,58 +41,57 @@ def _obstacle(path: str) -> str | None:
     return None if os.access(target, os.W_OK) else "it is read-only"
 
 
-def write_text(path: str | os.PathLike[str], text: str) -> None:
-    """Replace `path` by `text` in UTF-8, or leave it as it was."""
-    check_destination(path)
-    with replacing(Path(path)) as (file,):
-        file.write(text.encode("utf-8", "backslashreplace"))
+class Draft:
+    """A file under a temporary name, in the folder of the one that it is to become."""
+
+    def __init__(self, target: Path, audience: Audience) -> None:
+        self.path, self._target, self._audience = _beside(target), target, audience
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[BinaryIO]:
+        """Yield the open file. Its bytes are on the disk when the block ends."""
+        with open(self._audience.create(self.path, self._target), "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+
+    def commit(self, name: Path | None = None) -> None:
+        """Give the draft its target's name, or another in the same folder."""
+        os.replace(self.path, name or self._target)
+
+    @property
+    def is_committed(self) -> bool:
+        """Ctrl-C may fall between any two lines, so the disk is asked."""
+        return not self.path.exists()
 
 
 @contextlib.contextmanager
-def replacing(*targets: Path) -> Iterator[list[BinaryIO]]:
-    """Yield an open file per target. Either all of them take their places, or none does.
-
-    The last target is the one that refers to the others; its renaming is the commit.
-    """
-    drafts = [_beside(target) for target in targets]
+def drafting(target: Path, audience: Audience) -> Iterator[Draft]:
+    """Yield a draft, which is removed unless the block commits it."""
+    draft = Draft(target, audience)
     try:
-        with contextlib.ExitStack() as stack:
-            files: list[BinaryIO] = [stack.enter_context(open(draft, "xb")) for draft in drafts]
-            for draft, target in zip(drafts, targets, strict=True):
-                with contextlib.suppress(OSError):  # new weights are as private as their model
-                    shutil.copymode(target if target.exists() else targets[-1], draft)
-            yield files
-            for file in files:
-                file.flush()
-                os.fsync(file.fileno())
-        with _COMMITTING:
-            _commit(drafts, list(targets))
+        yield draft
     except OSError as error:
-        raise InputError(f"cannot write {quote(targets[-1])}: {reason(error)}") from error
+        raise InputError(f"cannot write {quote(target)}: {reason(error)}") from error
     finally:
-        for draft in drafts:
-            with contextlib.suppress(OSError):
-                draft.unlink()
+        with contextlib.suppress(OSError):
+            draft.path.unlink()
 
 
-def _commit(drafts: list[Path], targets: list[Path]) -> None:
-    companions = [(d, t, _beside(t)) for d, t in zip(drafts[:-1], targets[:-1], strict=True)]
-    try:
-        for draft, target, backup in companions:
-            if os.path.lexists(target):
-                os.replace(target, backup)
-            os.replace(draft, target)
-        os.replace(drafts[-1], targets[-1])
-    finally:
-        # Ctrl-C may fall between any two lines, so the disk says how far it got.
-        committed = not drafts[-1].exists()
-        for draft, target, backup in companions:
-            if committed:
-                backup.unlink(missing_ok=True)
-            elif os.path.lexists(backup):
-                os.replace(backup, target)
-            elif not draft.exists():
-                target.unlink()
+@contextlib.contextmanager
+def text_written_after(
+    path: str | os.PathLike[str], text: str, audience: Audience
+) -> Iterator[None]:
+    """Replace `path` by `text` in UTF-8 once the block has succeeded.
+
+    The text is on the disk before the block starts, so a full disk stops both.
+    """
+    check_destination(path)
+    with drafting(Path(path), audience) as draft:
+        with draft.writing() as file:
+            file.write(text.encode("utf-8", "backslashreplace"))
+        yield
+        draft.commit()
 
 
 def _beside(target: Path) -> Path:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import onnx
@@ -15,11 +15,13 @@ from onnxfix._budget import Budget
 from onnxfix._errors import InputError
 from onnxfix._files import saving, structure, text_syntax
 from onnxfix._files.atomic import check_destination
-from onnxfix._files.intake import Intake, ModelSource
+from onnxfix._files.audience import Audience
+from onnxfix._files.intake import Intake, ModelSource, Provenance
 from onnxfix._files.messages import quote, reason
 from onnxfix._files.reading import format_of
 from onnxfix._files.standins import StandIns
 from onnxfix._files.store import DeferredTensor, Store
+from onnxfix._files.weight_files import Destination
 
 
 class Document:
@@ -31,6 +33,7 @@ class Document:
 
     model: ir.Model
     weights_folder: Path
+    provenance: Provenance
 
     def __init__(self, source: ModelSource, budget: Budget) -> None:
         with contextlib.ExitStack() as stack, _as_input_errors():
@@ -40,7 +43,7 @@ class Document:
             stack.callback(self._store.close)
             intake = Intake(self._store)
             proto = intake.read(source, budget)
-            self._provenance = intake.provenance
+            self.provenance = intake.provenance
             self._store.seal()
             self._stand_ins = StandIns(f"{self._store.location}-sparse")
             self._stand_ins.hide(proto)
@@ -77,10 +80,10 @@ class Document:
         self._bind_tensors(copy)  # the stand-ins for sparse tensors, which need no file
         return copy
 
-    def save(self, model: ir.Model, path: str | os.PathLike[str]) -> None:
-        """Write `model` and its weights, or leave `path` and its weight file as they were."""
-        check_destination(path)
-        saving.save(self._serialize(model), Path(path), self._store, self._provenance)
+    def save(self, model: ir.Model, destination: Destination) -> None:
+        """Write `model` and its weights, or leave the destination as it was."""
+        check_destination(destination.path)
+        saving.save(self._serialize(model), destination, self._store, self.provenance)
 
     def lost_in(self, model: ir.Model, path: str | os.PathLike[str]) -> list[str]:
         """The kinds of metadata that the format of `path` cannot hold."""
@@ -89,7 +92,7 @@ class Document:
 
     def protect_weights(self, path: str | os.PathLike[str]) -> None:
         """Raise if writing to `path` would destroy weights of the source."""
-        saving.protect_weights(Path(path), self._provenance)
+        saving.protect_weights(Path(path), self.provenance)
 
     def _serialize(self, model: ir.Model) -> onnx.ModelProto:
         proto = ir.serde.serialize_model(model)
@@ -111,6 +114,22 @@ class Document:
     def _bind(self, tensor: ir.ExternalTensor) -> DeferredTensor:
         owner = self._store if tensor.location == self._store.location else self._stand_ins
         return DeferredTensor(tensor, self.weights_folder, functools.partial(owner.array, tensor))
+
+
+def destination_for(
+    path: str | os.PathLike[str], sources: Sequence[Document], others: Iterable[Path] = ()
+) -> Destination:
+    """Return where to save a model made from `sources`, in the form that the first one has.
+
+    The files of the sources are left alone, and so are the `others`.
+    """
+    files = [file for source in sources for file in source.provenance.files]
+    suffix = sources[0].provenance.weight_suffix
+    return Destination(Path(path), audience_of(sources), [*files, *others], suffix)
+
+
+def audience_of(sources: Iterable[Document]) -> Audience:
+    return Audience.of(file for source in sources for file in source.provenance.files)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,6 +28,11 @@ class Provenance:
     weight_files: set[Path] = field(default_factory=set)
     # By offset in the store: the location and offset at which the source has the same bytes.
     places: dict[int, tuple[str, int]] = field(default_factory=dict)
+    weight_suffix: str | None = None  # "_data" or ".data", after the first weight file's name
+
+    @property
+    def files(self) -> list[Path]:
+        return [*filter(None, [self.path]), *self.weight_files]
 
 
 class Intake:
@@ -107,6 +113,8 @@ class Intake:
         if (folder, location) not in self._files:
             self._files[folder, location] = external.resolve(location, folder, path)
             self.provenance.weight_files.add(self._files[folder, location])
+            suffix = "_data" if re.search(r"_data(_\d+)?$", location) else ".data"
+            self.provenance.weight_suffix = self.provenance.weight_suffix or suffix
         return self._files[folder, location]
 
     def _from_ir(self, source: ir.Model) -> onnx.ModelProto:

@@ -1,6 +1,5 @@
 """Write a staged model and its weights to their final place."""
 
-import itertools
 import os
 from pathlib import Path
 
@@ -9,11 +8,12 @@ import onnx_ir as ir
 
 from onnxfix._errors import InputError
 from onnxfix._files import spans, splice, text_syntax, walk
-from onnxfix._files.atomic import check_destination, replacing
+from onnxfix._files.atomic import drafting
 from onnxfix._files.intake import Provenance
 from onnxfix._files.messages import quote
 from onnxfix._files.reading import format_of
 from onnxfix._files.store import Store
+from onnxfix._files.weight_files import Destination, replace_model, replace_pair
 
 LARGEST_INLINE = onnx.checker.MAXIMUM_PROTOBUF
 
@@ -24,23 +24,26 @@ def embed_weights(model: onnx.ModelProto, store: Store) -> None:
             spans.embed(tensor, span.read())
 
 
-def save(model: onnx.ModelProto, path: Path, store: Store, provenance: Provenance) -> None:
+def save(
+    model: onnx.ModelProto, destination: Destination, store: Store, provenance: Provenance
+) -> None:
     """Write `model`, whose large tensors lie in `store`. It is used up."""
+    path = destination.path
     in_place = provenance.path is not None and _same_entry(path, provenance.path)
     protect_weights(path, provenance)
     # Weights behind a link were readable only because the model was linked to the same place.
     in_place = in_place and not (provenance.weight_files and path.is_symlink())
     if in_place:
         _reuse_weight_files(model, store, provenance)
-    if in_place or not provenance.weight_files:
+    if in_place or destination.suffix is None:
         pieces = splice.with_weights(model.SerializeToString(), store.location, store.find)
         if splice.total_size(pieces) <= LARGEST_INLINE:
             if format_of(path) != "protobuf":
                 embed_weights(model, store)
                 pieces = [_encode(model, path)]
-            _write(pieces, path)
+            _write(pieces, destination)
             return
-    _write_with_weight_file(model, path, store, provenance)
+    _write_with_weight_file(model, destination, store)
 
 
 def protect_weights(path: Path, provenance: Provenance) -> None:
@@ -61,18 +64,18 @@ def _reuse_weight_files(model: onnx.ModelProto, store: Store, provenance: Proven
             spans.point_at(tensor, *provenance.places[span.offset], span.length)
 
 
-def _write(pieces: list[splice.Piece], path: Path) -> None:
-    with replacing(path) as (file,):
-        for piece in pieces:
-            if isinstance(piece, bytes):
-                file.write(piece)
-            else:
-                piece.tofile(file)
+def _write(pieces: list[splice.Piece], destination: Destination) -> None:
+    with drafting(destination.path, destination.audience) as draft:
+        with draft.writing() as file:
+            for piece in pieces:
+                if isinstance(piece, bytes):
+                    file.write(piece)
+                else:
+                    piece.tofile(file)
+        replace_model(destination, draft)
 
 
-def _write_with_weight_file(
-    model: onnx.ModelProto, path: Path, store: Store, provenance: Provenance
-) -> None:
+def _write_with_weight_file(model: onnx.ModelProto, destination: Destination, store: Store) -> None:
     large = [
         tensor
         for tensor, movable in walk.tensors(walk.bodies(model))
@@ -80,23 +83,19 @@ def _write_with_weight_file(
         or (movable and not spans.is_external(tensor) and spans.is_large(tensor))
     ]
     if not large:
-        _write([_encode(model, path)], path)
+        _write([_encode(model, destination.path)], destination)
         return
-    weights = _weight_path(path, provenance)
-    check_destination(weights)
-    with replacing(weights, path) as (weight_file, model_file):
-        writer = spans.WeightWriter(weight_file)
-        for tensor in large:
-            offset = writer.add(store.find(tensor) or ir.serde.TensorProtoTensor(tensor))
-            spans.point_at(tensor, weights.name, offset, spans.byte_size(tensor))
-        model_file.write(_encode(model, path))
 
+    def encode(location: str) -> bytes:
+        for tensor, offset in zip(large, offsets, strict=True):
+            spans.point_at(tensor, location, offset, spans.byte_size(tensor))
+        return _encode(model, destination.path)
 
-def _weight_path(path: Path, provenance: Provenance) -> Path:
-    inputs = [*provenance.weight_files, *([provenance.path] if provenance.path else [])]
-    suffixes = itertools.chain([".data"], (f".{n}.data" for n in itertools.count(1)))
-    candidates = (path.with_name(path.name + suffix) for suffix in suffixes)
-    return next(c for c in candidates if not any(spans.same_file(c, file) for file in inputs))
+    with drafting(destination.path, destination.audience) as weights:
+        with weights.writing() as file:
+            writer = spans.WeightWriter(file)
+            offsets = [writer.add(store.find(t) or ir.serde.TensorProtoTensor(t)) for t in large]
+        replace_pair(destination, weights, encode)
 
 
 def _encode(model: onnx.ModelProto, path: Path) -> bytes:

@@ -6,7 +6,7 @@ import mmap
 import secrets
 import shutil
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ import onnx
 import onnx_ir as ir
 
 from onnxfix._files.spans import Span, WeightWriter, point_at, reference
+
+SLAB = 1 << 20  # elements
 
 
 class DeferredTensor(ir.ExternalTensor):
@@ -105,3 +107,20 @@ class Store:
             weakref.finalize(mapped, shutil.rmtree, self.path.parent, ignore_errors=True)
             del mapped
             gc.collect()
+
+
+def slabs(tensor: ir.TensorProtocol) -> Iterator[np.ndarray]:
+    """Yield the flattened elements, a few MiB at a time.
+
+    Those in the store are read from its file, since mapped pages would stay in memory.
+    """
+    is_stored = isinstance(tensor, DeferredTensor) and tensor.length == tensor.nbytes
+    if not isinstance(tensor, DeferredTensor) or not is_stored or tensor.dtype.bitwidth < 8:
+        flat = np.asarray(tensor.numpy()).reshape(-1)
+        yield from (flat[start : start + SLAB] for start in range(0, flat.size, SLAB))
+        return
+    with open(tensor.path, "rb") as file:
+        file.seek(tensor.offset or 0)
+        for start in range(0, tensor.size, SLAB):
+            data = file.read(min(SLAB, tensor.size - start) * int(tensor.dtype.itemsize))
+            yield np.frombuffer(data, tensor.dtype.numpy().newbyteorder("<"))

@@ -49,7 +49,7 @@ from onnxfix._passes import (
     whole_map_pool,
 )
 from onnxfix._passes.base import Pass
-from onnxfix._passes.batch import rows
+from onnxfix._passes.batch import own_scale, rows
 
 
 class Stage(enum.Enum):
@@ -61,6 +61,7 @@ class Stage(enum.Enum):
     SIZES = enum.auto()  # all planned from one analysis, in which numbers may be baked sizes
     SIZES_WORK = enum.auto()  # in place of SIZES, where no axis has to be freed
     BODIES = enum.auto()  # before ROWS, where that has failed
+    SCALES = enum.auto()  # before ROWS, under dynamic quantization
     ROWS = enum.auto()  # a batch that strides cannot follow
     LOOP_NODES = enum.auto()  # in place of ROWS, for --loop-batch
     LOOP = enum.auto()  # in place of ROWS, as a last resort
@@ -115,6 +116,7 @@ PASSES: dict[Stage, tuple[Pass, ...]] = {
     ),
     Stage.SIZES_WORK: (bare_squeeze.PASS,),
     Stage.BODIES: (function_bodies.PASS,),
+    Stage.SCALES: (own_scale.PASS,),
     Stage.ROWS: (constant_branches.PASS, rows.PASS),
     Stage.LOOP_NODES: (constant_branches.PASS, looped_batch.PARTS_PASS),
     Stage.LOOP: (looped_batch.PASS,),

@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from onnxfix._findings import refused
+from onnxfix._flags import pasteable
 from onnxfix._graphs import dims_of, last_node, real_inputs
 from onnxfix._passes.base import Context, Pass
 from onnxfix._results import Finding, listed
@@ -37,7 +38,8 @@ def plan(context: Context) -> Rewrite:
     for value in real_inputs(context.model):
         shape = [dim.size for dim in analysis.reading.inputs[value.name or ""] or ()]
         if shape.count(batch) != 1:
-            advice = f"give it a batch axis with --shape {value.name}:{batch},..."
+            flag = pasteable(shapes={value.name: [batch, "..."]})
+            advice = f"give it a batch axis with {flag}"
             rewrite.findings.append(_refusal(value, shape, advice))
         elif axis := shape.index(batch):
             moves[value.name or ""] = axis

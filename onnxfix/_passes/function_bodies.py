@@ -28,12 +28,11 @@ DOMAIN = "onnxfix.bodies"  # of the functions, until they are inlined
 
 
 def candidates(analysis: ShapeAnalysis, request: Request) -> dict[ir.Node, ir.Function]:
-    """The nodes whose bodies may serve. That of a dynamic quantizer gives each row its scale."""
+    """The nodes whose bodies may serve."""
     model, axes = analysis.model, request.batch_axes
     batched = reach(analysis, (value for value in model.graph.inputs if value.name in axes))
-    quantizers = (node for node in analysis.nodes if node.op_type == "DynamicQuantizeLinear")
     buggy = {node for node, fact in analysis.facts(Unruled).items() if fact.error}  # stays loud
-    nodes = [n for n in (*doubtful(analysis, batched), *quantizers) if not (n.domain or n in buggy)]
+    nodes = [n for n in doubtful(analysis, batched) if not (n.domain or n in buggy)]
     types = element_types(model) if nodes else {}
     found = {node: _body(node, model.opset_imports[""], types) for node in nodes}
     return {node: body for node, body in found.items() if body is not None}

@@ -9,18 +9,19 @@ it through, and neither would a violation computed with Abs, which OpenVINO drop
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxfix._families import BROADCASTING
-from onnxfix._graphs import real_inputs
+from onnxfix._graphs import dims_of, real_inputs
 from onnxfix._passes.base import Context, Pass
 from onnxfix._rewrite.edits import Guard, Rewrite
-from onnxfix._rewrite.expr import Expr, call, cast, ref, sizes
+from onnxfix._rewrite.expr import Expr, call, cast, ref, scalar, sizes
 from onnxfix._shapes.analysis import Origin
+from onnxfix._sizes.algebra import Size, Symbol
 from onnxfix._sizes.limits import LARGEST, holds, sizes_to_try
 from onnxfix._sizes.solver import Condition
 
@@ -32,18 +33,41 @@ def plan(context: Context) -> Rewrite:
     rewrite = Rewrite()
     used = {value.name: value for value in real_inputs(context.model) if value.uses()}
     checked: dict[ir.Value, Expr] = {}
-    for guard in {g.rule: g for g in (*context.guards, *_unenforced(context))}.values():
+    guards = [*context.guards, *_exporters_guards(context)]
+    for guard in {g.rule: g for g in (*guards, *_unenforced(context, guards))}.values():
         symbols = (guard.left - guard.right).symbols
         sources = [symbol.source.value for symbol in symbols if symbol.source is not None]
-        if sources and sources[0] in used:
-            value = used[sources[0]]
-            target = call("Add", call("Shape", ref(value)), _violation(guard))
-            passed = call("Reshape", checked.get(value, ref(value)), target)
-            checked[value] = replace(passed, name=Guard.PREFIX + guard.rule)
+        if (value := next((used[name] for name in sources if name in used), None)) is not None:
+            checked[value] = _guarded(checked.get(value, ref(value)), value, guard)
     for value, expr in checked.items():
         for use in value.uses():
             rewrite.edit(use.node).operands[use.idx] = expr
     return rewrite
+
+
+def _exporters_guards(context: Context) -> Iterator[Guard]:
+    """Yield the options' guards, whose symbols are places in the inputs, on the axes there."""
+    inputs = context.goal.request.bind().inputs
+
+    def axis_at(symbol: Symbol) -> Size | None:
+        source = symbol.source
+        return (
+            (inputs[source.value] or ())[source.index].size if source and source.of_shape else None
+        )
+
+    for guard in context.goal.options.guards:
+        yield replace(
+            guard, left=guard.left.substitute(axis_at), right=guard.right.substitute(axis_at)
+        )
+
+
+def _guarded(expr: Expr, value: ir.Value, guard: Guard) -> Expr:
+    is_scalar = dims_of(value) == ()  # its shape has no entry to add to
+    shape = sizes([1]) if is_scalar else call("Shape", ref(value))
+    passed = call("Reshape", expr, call("Add", shape, _violation(guard)))
+    passed = replace(passed, name=Guard.PREFIX + guard.rule)
+    # The runtime would merge a second Reshape with the first, and so drop the guard.
+    return call("Gather", passed, scalar(0)) if is_scalar else passed
 
 
 def _violation(guard: Guard) -> Expr:
@@ -53,7 +77,7 @@ def _violation(guard: Guard) -> Expr:
     return cast(broken, np.bool_, np.int64)
 
 
-def _unenforced(context: Context) -> Iterator[Guard]:
+def _unenforced(context: Context, guards: Sequence[Guard]) -> Iterator[Guard]:
     """Guards for the conditions on freed axes that nothing else would stop a run at."""
     freed = set(context.goal.request.to_free)
     if not freed and not context.nodes("Slice"):
@@ -65,7 +89,7 @@ def _unenforced(context: Context) -> Iterator[Guard]:
     rebound = context.analysis.reading.binding.rebound
     enforced += [
         Condition(rebound(g.left), rebound(g.right), g.equal, context.analysis.nodes[0])
-        for g in context.guards
+        for g in guards
     ]
     lax = {(c.gap, c.equal): c for c in conditions if c.node.op_type not in STRICT}
     for condition in sorted(lax.values(), key=lambda c: _excluded(c, []), reverse=True):

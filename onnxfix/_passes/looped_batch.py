@@ -13,9 +13,9 @@ import onnx_ir as ir
 
 from onnxfix._graphs import key, with_bodies
 from onnxfix._passes.base import Context, Pass
-from onnxfix._passes.batch import layouts, squeezed
+from onnxfix._passes.batch import layouts, own_scale, squeezed
 from onnxfix._passes.batch.looping import Part, Ragged, Rows, loop_over
-from onnxfix._passes.batch.obstacles import looped_parts
+from onnxfix._passes.batch.obstacles import Batched, doubtful, looped_parts, why_ragged
 from onnxfix._passes.batch.placement import no_batch_rule
 from onnxfix._passes.batch.rows import Batcher
 from onnxfix._results import Finding
@@ -58,7 +58,8 @@ def _joinable_outputs(analysis: ShapeAnalysis) -> dict[str, Ragged]:
 def plan_parts(context: Context) -> Rewrite:
     """Batch a model that was traced at one row, with a Loop around each part that has no lane."""
     analysis, axes, batch = context.analysis, context.goal.request.batch_axes, _batch(context)
-    groups = looped_parts(analysis, [v for v in context.model.graph.inputs if v.name in axes])
+    inputs = [value for value in context.model.graph.inputs if value.name in axes]
+    groups = looped_parts(analysis, inputs, functools.partial(_blocked, context))
     looped = {inner for nodes in groups for node in nodes for inner in with_bodies(node)}
     batcher = Batcher(analysis, batch, axes, context.goal.batch_outputs, looped)
     rewrite, ragged, parts = batcher.run(), _joinable_outputs(analysis), []
@@ -74,8 +75,30 @@ def plan_parts(context: Context) -> Rewrite:
         own = {v.name or "": ragged[v.name] for n in nodes for v in n.outputs if v.name in ragged}
         more = f", with {len(nodes) - 1} of the nodes after it," if nodes[1:] else ""
         rewrite.findings.append(_finding(name, nodes[0].op_type + more, own))
-    rewrite.regroup, rewrite.opset = functools.partial(loop_over, parts, batch, ragged), OPSET
+    types = _unstated_types(context, [node for nodes in groups for node in nodes])
+    rewrite.regroup = functools.partial(loop_over, parts, batch, ragged, types)
+    rewrite.opset = OPSET
     return rewrite
+
+
+def _unstated_types(context: Context, nodes: list[ir.Node]) -> dict[str, ir.DataType]:
+    """Return the types of the nodes' results, where the checker could not infer them in a body."""
+    if not context.goal.options.verify or not any(node.domain for node in context.model.graph):
+        return {}
+    names = [v.name for node in nodes for v in node.outputs if v.name and v.type is None]
+    arrays = context.compute(names) if names else {}
+    return {name: ir.DataType.from_numpy(array.dtype) for name, array in arrays.items()}
+
+
+def _blocked(context: Context, batched: Batched) -> set[ir.Node]:
+    """Return the nodes at which a Loop starts. Only a quantizer gets one without `--loop-batch`."""
+    analysis, options, nodes = context.analysis, context.goal.options, set()
+    if own_scale.is_wanted(context.goal.request, options.assume):
+        nodes |= set(own_scale.needing_a_loop(analysis, batched))
+    if options.loop_batch:
+        ragged = (value for value in analysis.model.graph.outputs if why_ragged(analysis, value))
+        nodes |= {*doubtful(analysis, batched), *filter(None, (v.producer() for v in ragged))}
+    return nodes
 
 
 def plan(context: Context) -> Rewrite:
@@ -85,7 +108,7 @@ def plan(context: Context) -> Rewrite:
     inputs = {value.name: value for value in graph.inputs}
     reads = {name: Rows(ref(inputs[name]), axis, batch.traced) for name, axis in axes.items()}
     part = Part(next(_names(context.model)), [key(node) for node in graph], reads)
-    rewrite = Rewrite(functools.partial(loop_over, [part], batch, ragged), opset=OPSET)
+    rewrite = Rewrite(functools.partial(loop_over, [part], batch, ragged, {}), opset=OPSET)
     rewrite.findings.append(_finding(part.name, "the model", ragged))
     stacked = {v: analysis.sizes(v) or () for v in graph.outputs if v.name not in ragged}
     stacked = {value: row for value, row in stacked.items() if value.producer() is not None}

@@ -134,8 +134,8 @@ def _results(
             dtype = ir.DataType(named)
         elif node.op_type == "DequantizeLinear":
             dtype = bound.get(signature.inputs[1])  # that of the scale
-        elif signature.allowed[variable] == {ir.DataType.INT64}:
-            dtype = ir.DataType.INT64
+        elif len(signature.allowed[variable]) == 1:
+            (dtype,) = signature.allowed[variable]
         else:
             dtype = bound.get(variable)
         if dtype is not None:

@@ -15,6 +15,7 @@ from onnxfix._graphs import all_values
 from onnxfix._rewrite.expr import Const, Expr, Ref, Result, SizeVector, call, const, descend
 from onnxfix._sizes.algebra import Atom, Size, Symbol
 
+NEW_NAMES = "onnxfix_"  # how the name of each added node and value starts
 FIRST_OPSET = {"Expand": 8, "Where": 9, "Slice": 10, "Mod": 10, "Range": 11, "GatherND": 11}
 FIRST_OPSET |= {
     "Min": 12,
@@ -89,7 +90,7 @@ class Emitter:
         self._graph, self._before = graph, before
 
     def fresh(self, stem: str) -> str:
-        while (name := f"onnxfix_{stem}_{next(self._serial)}") in self._taken:
+        while (name := f"{NEW_NAMES}{stem}_{next(self._serial)}") in self._taken:
             pass
         return name
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix._families import BROADCASTING, CARRIERS, MIXERS, REDUCTIONS, REGROUPING
+from onnxfix._families import BROADCASTING, CARRIERS, MIXERS, RECURRENT, REDUCTIONS, REGROUPING
 from onnxfix._graphs import downstream, real_inputs
 from onnxfix._shapes.analysis import Across, How, Indexing, Origin, ShapeAnalysis
 from onnxfix._shapes.facts import Lengths
@@ -281,3 +281,44 @@ def reader(analysis: ShapeAnalysis, symbol: Symbol) -> ir.Node | None:
         elif fed and result.value is None and node.op_type in (*REDUCTIONS, *CARRIERS):
             tainted.add(node.outputs[0])  # a known value is the size of a fixed axis
     return None
+
+
+def state_axes(analysis: ShapeAnalysis) -> dict[ir.Value, int]:
+    """Return the inputs that start a recurrence, each with the axis that is its batch.
+
+    For `GRU(x, w, r, initial_h=Slice(h))` with `h[2, 1, 8]`, that is `{h: 1}`.
+    """
+    found = {}
+    for cell in (node for node in analysis.nodes if node.op_type in RECURRENT):
+        lanes = analysis.lanes[cell][:1]
+        pending = [(cell.inputs[i], a) for lane in lanes for i, a in lane.inputs.items() if i > 4]
+        for value, axis in pending:
+            if value is None or len(pending) > REACH:
+                continue
+            if value in analysis.model.graph.inputs and not value.is_initializer():
+                found[value] = axis
+            elif (node := value.producer()) is not None and node.op_type in CARRIERS | MIXERS:
+                pending += _same_axis_before(analysis, node, value.index() or 0, axis)
+    return found
+
+
+def _same_axis_before(
+    analysis: ShapeAnalysis, node: ir.Node, output: int, axis: int
+) -> list[tuple[ir.Value | None, int]]:
+    """Return the operands that have this axis of an output, each with its position there."""
+    if node.op_type in REGROUPING:
+        old, new = (analysis.sizes(value) or () for value in (node.inputs[0], node.outputs[0]))
+        alike = (a for a in range(len(old)) if product(old[a + 1 :]) == product(new[axis + 1 :]))
+        return [(node.inputs[0], a) for a in alike if old[a] == new[axis]][-1:]
+    lanes = (lane for lane in analysis.lanes[node] if lane.outputs.get(output) == axis)
+    return [(node.inputs[index], a) for lane in lanes for index, a in lane.inputs.items()]
+
+
+def last_states(analysis: ShapeAnalysis) -> set[ir.Value]:
+    """Return the values that hold the last state of a recurrence, moved or joined but unchanged."""
+    cells = (node for node in analysis.nodes if node.op_type in RECURRENT)
+    states = {value for cell in cells for value in cell.outputs}
+    for node in analysis.nodes if states else ():
+        if node.op_type in (*CARRIERS, "Concat") and states.intersection(node.inputs):
+            states.update(node.outputs)
+    return states

@@ -12,7 +12,7 @@ from onnxfix._findings import RefusalError
 from onnxfix._graphs import dims_of, key, last_node, with_bodies
 from onnxfix._rewrite.saved_shapes import set_dims, strip, stripped
 from onnxfix._shapes.request import Request
-from onnxfix._verify import ties
+from onnxfix._verify import precision, ties
 from onnxfix._verify.diverge import first_divergence
 from onnxfix._verify.failures import blamed, cannot_run
 from onnxfix._verify.job import Job
@@ -30,6 +30,7 @@ class Verdict:
     against: str | None  # None if the original gives no answer
     why: str | None = None
     node: ir.Node | None = None
+    error: RunError | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class BaselineRun:
             feed, outputs = job.first_run(staged, request.bind())
         except RunError as error:
             raise RefusalError([cannot_run(model, error)]) from error
+        job.runner.tolerance = precision.by_output(job.runner, staged, feed, outputs, job.options)
         runs = [(feed, outputs)]
         assert job.sampler is not None
         if job.given and job.sampler.samples is not job.given[0].inputs:
@@ -87,7 +89,7 @@ class BaselineRun:
             try:
                 got = runner.run(staged, feed)
             except RunError as error:
-                return Verdict(self.name, str(error), blamed(model, error))
+                return Verdict(self.name, str(error), blamed(model, error), error)
             why = runner.tolerance.first(staged.names, got, list(map(as_row, outputs, got)))
             if why and (
                 tied := ties.with_same_choices(

@@ -6,13 +6,12 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
-SINGLE, HALF = 1e-3, 3e-2  # relative, by the narrowest float that the model computes in
+SINGLE, HALF = 1e-3, 3e-2  # relative, for an output that is computed in 32 and in 16 bits
 ROUNDED = 5e-2  # of the norm, where quantization can turn a rounding error into a whole step
 FLOOR = 1e-6
 HUGE = 1e30  # masks are filled with such numbers, which say nothing about scale
@@ -43,17 +42,14 @@ class Tolerance:
     atol: float | None = None
     norm: float = 0.0  # a difference that is this small beside the spread passes as a whole
     by_column: bool = True
+    # For the outputs that are computed more exactly than the model's loosest value: by which
+    # factors `rtol` and `norm` shrink.
+    tighter: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
-    @classmethod
-    def for_model(cls, model: ir.Model, rtol: float | None, atol: float | None) -> Tolerance:
-        types = {value.dtype for value in (*model.graph.inputs, *model.graph.initializers.values())}
-        nodes = list(model.graph.all_nodes())
-        types |= {node.attributes["to"].value for node in nodes if "to" in node.attributes}
-        half = bool(types & {ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
-        quantized = any("Quantize" in n.op_type or n.op_type.startswith("QLinear") for n in nodes)
-        given = rtol is not None or atol is not None
-        default = HALF if half else SINGLE
-        return cls(default if rtol is None else rtol, atol, ROUNDED * (quantized and not given))
+    def of(self, output: str | None) -> Tolerance:
+        """Return the tolerance for one output."""
+        rtol, norm = self.tighter.get(output or "", (1, 1))
+        return replace(self, rtol=self.rtol * rtol, norm=self.norm * norm, tighter={})
 
     def difference(self, got: Any, want: Any) -> str | None:
         """Why `got` is certainly not `want`, or None."""
@@ -88,7 +84,10 @@ class Tolerance:
         self, names: Sequence[str], got: Sequence[Any], want: Sequence[Any]
     ) -> Difference | None:
         """The worst difference between two lists of outputs."""
-        found = ((name, self.compare(a, b)) for name, a, b in zip(names, got, want, strict=False))
+        found = (
+            (name, self.of(name).compare(a, b))
+            for name, a, b in zip(names, got, want, strict=False)
+        )
         return worst(d and replace(d, why=f"{name!r}: {d.why}") for name, d in found)
 
     def first(self, names: Sequence[str], got: Sequence[Any], want: Sequence[Any]) -> str | None:

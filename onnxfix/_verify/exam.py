@@ -154,9 +154,11 @@ class Exam:
         with contextlib.suppress(RunError):
             again = self.run(self._shaken(run.feed))
             return all(
-                not self.runner.tolerance.difference(got, true)
+                not self.runner.tolerance.of(name).difference(got, true)
                 or largest_gap(got, true) < 4 * largest_gap(got, other) < math.inf
-                for got, true, other in zip(run.outputs, want, again, strict=False)
+                for name, got, true, other in zip(
+                    self.staged.names, run.outputs, want, again, strict=False
+                )
             )
         return False
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxfix._findings import REPORT_IT, RefusalError, refused
+from onnxfix._findings import REPORT_IT, NoVerdictError, RefusalError, refused
 from onnxfix._graphs import last_node, real_inputs
 from onnxfix._results import Finding
 from onnxfix._verify.runtime import RunError
@@ -12,6 +12,10 @@ from onnxfix._verify.runtime import RunError
 NO_CHECKS = "--no-verify goes on without running the model"
 
 CODE = "check-failed"
+
+
+def refusal_for(error: RunError | None) -> type[RefusalError]:
+    return RefusalError if error is None or error.is_verdict else NoVerdictError
 
 
 def check_failed(node: ir.Node | None, message: str, advice: str = REPORT_IT) -> Finding:

@@ -9,7 +9,8 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnxfix._findings import RefusalError, refused
-from onnxfix._graphs import last_node
+from onnxfix._graphs import label, last_node
+from onnxfix._passes.batch import own_scale
 from onnxfix._results import Axis, Finding, Limits
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._sizes.algebra import Symbol
@@ -40,6 +41,12 @@ def check(job: Job, candidate: Candidate) -> tuple[tuple[Axis, ...], list[Findin
     if shared := joint({s: limits[name] for name, s in symbols.items()}, conditions):
         message = f"each axis's limits hold with the others as traced; together they need {shared}"
         notes.append(limit_note(shared.node, message))
+    if quantizer := own_scale.first_sharing(analysis):
+        notes.append(
+            other_batch.coupling_note(
+                quantizer, *own_scale.sharing(quantizer, job.options.assume, request)
+            )
+        )
     if candidate.baseline is None:
         return tuple(axes), notes
     exam = Exam(job, candidate, candidate.baseline, limits)
@@ -104,9 +111,7 @@ def _graded(
         ],
         no_answer=exam.no_answer.get(name),
         doubt=doubts.doubt(exam, name, taken),
-        unseen=None
-        if shown or name == exam.request.batch
-        else sensitivity.unseen_number(exam, name),
+        unseen=_unseen(exam, name, shown),
     )
     least, most = exam.job.options.ranges.get(name, (0, None))
     tried = sorted(size for size in exam.tried[name] if least <= size <= (most or size))
@@ -117,6 +122,13 @@ def _graded(
         untried=tuple(sorted(exam.untried[name])),
     )
     return grade(ran, free.size, demands, comparisons)
+
+
+def _unseen(exam: Exam, name: str, shown: bool) -> str | None:
+    if name != exam.request.batch:
+        return None if shown else sensitivity.unseen_number(exam, name)
+    quantizer = own_scale.first_sharing(exam.analysis)
+    return None if quantizer is None else f"the samples share the scale of {label(quantizer)}"
 
 
 def _exports_show_mask(exam: Exam, name: str) -> bool:

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from onnxfix._families import DYNAMIC_QUANTIZERS
-from onnxfix._findings import RefusalError, refused
+from onnxfix._findings import NoVerdictError, RefusalError, refused
 from onnxfix._graphs import last_node
 from onnxfix._shapes import roles
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.request import Request
 from onnxfix._verify.baseline import BaselineRun
 from onnxfix._verify.diverge import first_meeting
+from onnxfix._verify.failures import cannot_run
 from onnxfix._verify.feeds import louder, signals
 from onnxfix._verify.job import Job
 from onnxfix._verify.rows import Rows
@@ -35,8 +36,9 @@ def output_axes(
         try:
             node = _meeting(job, baseline, request, rows)
             axes = None if node else rows.output_axes(baseline.feed)
-        except RunError:
-            axes = None
+        except RunError as error:
+            if not error.is_verdict:
+                raise NoVerdictError([cannot_run(baseline.staged.model, error)]) from error
     if axes is None:
         message = "the rows meet here" if node else "the rows could not be shown to be independent"
         raise RefusalError([refused("rows-differ", node or last_node(analysis.model), message, "")])

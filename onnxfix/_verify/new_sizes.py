@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix._findings import REPORT_IT, RefusalError
+from onnxfix._findings import REPORT_IT, NoVerdictError, RefusalError
 from onnxfix._graphs import dims_of, last_node
 from onnxfix._passes import output_shape
 from onnxfix._results import Finding, listed
@@ -20,7 +20,7 @@ from onnxfix._sizes.algebra import Kind, Size
 from onnxfix._verify import ties
 from onnxfix._verify.exam import Exam, Run, where
 from onnxfix._verify.examples import Example
-from onnxfix._verify.failures import NO_CHECKS, blamed, limit_note, outside_limits
+from onnxfix._verify.failures import NO_CHECKS, blamed, limit_note, outside_limits, refusal_for
 from onnxfix._verify.probes import Sizes
 from onnxfix._verify.runner import Feed, Outputs, same_feed
 from onnxfix._verify.runtime import RunError
@@ -70,8 +70,8 @@ def run_at(
             return None
         if (other := _within_hidden_limit(exam, sizes, node, error)) is not None:
             return _accept(exam, other)
-        advice = REPORT_IT if error.kind in ("run", "load") else NO_CHECKS
-        raise exam.refusal(node, sizes, str(error), advice) from error
+        advice = REPORT_IT if error.is_verdict else NO_CHECKS
+        raise refusal_for(error)(exam.refusal(node, sizes, str(error), advice).findings) from error
 
 
 def _first_that_runs(exam: Exam, sizes: Sizes, feed: Feed | None = None) -> Run:
@@ -116,7 +116,11 @@ def _run_example(exam: Exam, example: Example) -> Run | None:
         feed = {**({} if complete else exam.feed(sizes or {})), **example.inputs}
         run = Run(sizes or {}, feed, exam.run(feed), example.outputs, example.source)
     except RunError as error:
-        if example.outputs is None or sizes is None or error.kind in OVER_BUDGET:
+        if example.outputs is not None and not error.is_verdict:
+            why = f"the result could not be held against {example.source}: {error}"
+            advice = "raise the budget, or give a smaller example"
+            raise NoVerdictError(exam.refusal(None, sizes or {}, why, advice).findings) from error
+        if example.outputs is None or sizes is None:
             return _unused(exam, example, str(error))
         if any(not exam.limits[name].accepts(size) for name, size in sizes.items()):
             return _unused(exam, example, "it lies outside the model's limits")

@@ -157,7 +157,7 @@ def _swapped_with_a_length(exam: Exam, batch: Size, inputs: Sequence[Shape]) -> 
     If the length was traced at 1 too, a Reshape's `[-1, 1]` fits both orders.
     """
     analysis, symbols = exam.analysis, exam.binding.symbols
-    lengths = [Size.of(symbols[n]) for n, axis in exam.request.axes.items() if axis.traced is None]
+    lengths = [Size.of(symbols[n]) for n, a in exam.request.independent.items() if a.traced is None]
     moved, _ = _moved_and_lifted(exam)
     starts = (value for node in analysis.nodes if label(node) in moved for value in node.outputs)
     reached = downstream(analysis.model, starts)

@@ -44,8 +44,9 @@ class Rows:
         `feed` holds one group.
         """
         together, answers = self.runner.run(self.staged, feed), self.answers(feed, self.group)
-        tolerance, found = self.runner.tolerance, {}
+        found = {}
         for index, (name, got) in enumerate(zip(self.staged.names, together, strict=True)):
+            tolerance = self.runner.tolerance.of(name)
             parts = [Part(answer[index], self.group) for answer in answers]
             fits = [
                 axis

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxfix._families import RANDOM
 from onnxfix._files import Document
 from onnxfix._rewrite.tidy import drop_unused
 from onnxfix._verify.compare import Tolerance
@@ -17,6 +18,18 @@ from onnxfix._verify.runtime import RunError, Runtime
 Feed = Mapping[str, Any]
 Outputs = list[Any]
 SEEDED = ("Bernoulli", "Multinomial")
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The number that stands for every draw from N(0, 1), and for every draw from U(0, 1)."""
+
+    normal: float
+    uniform: float
+
+
+# What scales the noise shows only away from the mean. A caller's true outputs are at the mean.
+OFF_CENTRE, MEAN = Draw(0.7, 0.8), Draw(0.0, 0.5)
 
 
 @dataclass(frozen=True)
@@ -39,11 +52,15 @@ class Runner:
     document: Document
     runtime: Runtime
     tolerance: Tolerance
+    draw: Draw  # what random operators give
     _last: tuple[tuple[bytes, bool], Feed, Outputs] | None = None
 
     def load(self, model: ir.Model) -> StagedModel:
         draws = any(node.op_type in SEEDED for node in _nodes(model))
-        return StagedModel(model, self.document.stage(_without_noise(model)), draws)
+        return StagedModel(model, self.document.stage(self.without_chance(model)), draws)
+
+    def without_chance(self, model: ir.Model) -> ir.Model:
+        return _without_chance(model, self.draw)
 
     def exposing(self, model: ir.Model, names: Sequence[str]) -> StagedModel:
         """`model` with these values of its main graph as the outputs."""
@@ -81,21 +98,21 @@ def same_feed(a: Feed, b: Feed) -> bool:
     )
 
 
-def _without_noise(model: ir.Model) -> ir.Model:
-    """Random operators give their mean, since a seed does not survive a change of shape."""
-    if not any(node.op_type.startswith(("Random", "Dropout", *SEEDED)) for node in _nodes(model)):
+def _without_chance(model: ir.Model, draw: Draw) -> ir.Model:
+    """Random operators give one fixed draw, since a seed does not survive a change of shape."""
+    if not any(node.op_type in (*RANDOM, "Dropout") for node in _nodes(model)):
         return model
     model = model.clone()
     for node in _nodes(model):
+        number = node.attributes.get_float
         if node.op_type.startswith("RandomNormal"):
+            mean = number("mean", 0.0) + draw.normal * number("scale", 1.0)
+            node.attributes["mean"] = ir.AttrFloat32("mean", mean)
             node.attributes["scale"] = ir.AttrFloat32("scale", 1e-30)
         elif node.op_type.startswith("RandomUniform"):
-            low, high = (
-                node.attributes.get_float("low", 0.0),
-                node.attributes.get_float("high", 1.0),
-            )
+            low, high = number("low", 0.0), number("high", 1.0)
             for name in ("low", "high"):
-                node.attributes[name] = ir.AttrFloat32(name, (low + high) / 2)
+                node.attributes[name] = ir.AttrFloat32(name, low + draw.uniform * (high - low))
         elif node.op_type == "Dropout" and len(node.inputs) > 2:
             node.replace_input_with(2, None)
         elif node.op_type in SEEDED:

@@ -18,10 +18,13 @@ import numpy as np
 from typing_extensions import Self
 
 from onnxfix._budget import Budget, seconds_left
-from onnxfix._errors import InputError
+from onnxfix._errors import InputError, RuntimeLostError
 
 Failure = Literal["load", "run", "crash", "timeout", "memory"]
 Cause = Literal["index", "operator"]  # an index is out of range; an operator is unknown
+
+Session = tuple[bytes, str]  # a model, and the level of optimisation
+Reply = tuple[Any, str | None]  # a result, or an error message
 
 _START_SECONDS = 120.0
 _LONGEST_WAIT = 1e6  # timers overflow on far larger numbers
@@ -30,7 +33,13 @@ _PLAIN = "ORT_DISABLE_ALL"
 # Bytes of an input. The last level of optimisation pads channels to 8 or 16, so an image of three
 # may take five times the memory.
 _LARGE = 64 << 20
-_LAUNCH = "import sys; del sys.path[0]; import runpy; runpy.run_path(sys.argv[2], None, '__main__')"
+# The path is handed over whole, since an embedded Python ignores PYTHONPATH.
+_LAUNCH = (
+    "import sys; sys.path[:] = sys.argv[3:]; "
+    "import runpy; runpy.run_path(sys.argv[2], None, '__main__')"
+)
+# The signals with which a model can bring the runtime down. Any other comes from outside.
+_FAULTS = ("SIGSEGV", "SIGFPE", "SIGABRT", "SIGBUS", "SIGILL", "SIGTRAP")
 _WORKER = Path(__file__).absolute().with_name("worker.py")
 _GREETING = "onnxfix worker\n"
 _SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
@@ -70,16 +79,38 @@ class RunError(Exception):
         self.node = node
         self.cause = next((cause for cause, words in _CAUSES.items() if words in message), None)
 
+    @property
+    def is_verdict(self) -> bool:
+        """False where the runtime crashed or ran out of a budget, and so rejected nothing."""
+        return self.kind in ("load", "run")
+
+
+class _ChildDiedError(Exception):
+    """The child has gone without a reply. `cause` is a signal's name, or an exit status."""
+
+    def __init__(self, cause: str, last_words: str) -> None:
+        super().__init__(f"({cause}): {last_words}" if last_words else f"({cause})")
+        self.cause = cause
+
 
 def _launch(log: IO[bytes]) -> subprocess.Popen[bytes]:
-    paths = os.pathsep.join(path for path in sys.path if isinstance(path, str))
+    if not sys.executable or getattr(sys, "frozen", False):
+        raise OSError("sys.executable names no interpreter")
+    paths = [path for path in sys.path if isinstance(path, str)]
     return subprocess.Popen(
         # Run as a script, its folder would come first on the path and hide other modules.
-        [sys.executable, "-c", _LAUNCH, _GREETING, _WORKER],
+        [sys.executable, "-c", _LAUNCH, _GREETING, _WORKER, *paths],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=log,
-        env={**os.environ, **_SETTINGS, "PYTHONPATH": paths},
+        env={**os.environ, **_SETTINGS},
+    )
+
+
+def _not_started(why: object) -> RuntimeLostError:
+    return RuntimeLostError(
+        f"cannot start the Python interpreter {sys.executable!r}, in which ONNX Runtime is to run: "
+        f"{why}; sys.executable must name one that can import onnxruntime"
     )
 
 
@@ -90,15 +121,19 @@ class _Child:
         self.ready = False
         self._expired = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process = _launch(self._log)
+        try:
+            self._process = _launch(self._log)
+        except (OSError, ValueError) as error:
+            self._log.close()
+            raise _not_started(error) from error
         self._requests = cast(IO[bytes], self._process.stdin)
         self._replies = cast(IO[bytes], self._process.stdout)
 
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, request: list[Any], seconds: float) -> tuple[Any, str | None]:
-        """The result or the error message. Raises RunError if the child is lost."""
+    def ask(self, request: list[Any], seconds: float) -> Reply:
+        """The result or the error message. Raises if the child dies, or runs out of time."""
         with self._deadline(seconds):
             # Start-up hooks such as sitecustomize may have printed first.
             if not self.ready and _GREETING.encode() not in self._replies:
@@ -130,7 +165,7 @@ class _Child:
         self._expired = True
         self._process.kill()
 
-    def _post_mortem(self, seconds: float) -> RunError:
+    def _post_mortem(self, seconds: float) -> RunError | _ChildDiedError:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 4096))
@@ -142,10 +177,7 @@ class _Child:
             return RunError(message, "timeout")
         code = self._process.returncode
         cause = {-number: number.name for number in signal.Signals}.get(code, f"status {code}")
-        if cause == "SIGKILL":
-            return RunError("the system killed ONNX Runtime, most likely for memory", "memory")
-        detail = f": {_trim(last_words)}" if last_words else ""
-        return RunError(f"ONNX Runtime crashed ({cause}){detail}", "crash")
+        return _ChildDiedError(cause, _trim(last_words))
 
     def stop(self) -> None:
         self._process.kill()
@@ -170,7 +202,7 @@ class Runtime:
         self._libraries = [os.path.abspath(library) for library in custom_ops]
         self._budget = budget
         self._seconds = min(budget.check_seconds, _LONGEST_WAIT)
-        self._loaded: tuple[bytes, str] | None = None
+        self._loaded: Session | None = None
         self._lock = threading.RLock()
         self._closed = False
         self._child = _Child()
@@ -193,13 +225,11 @@ class Runtime:
         is_large = any(getattr(a, "nbytes", 0) > _LARGE for feed in feeds for a in feed.values())
         level = _PLAIN if not optimize else "ORT_ENABLE_EXTENDED" if is_large else "ORT_ENABLE_ALL"
         with self._lock:
-            self._load(model, level)
+            self._call("load", session=(model, level))
             for feed in feeds:
                 try:
-                    self._load(model, level)  # the feed before may have ended the child
-                    results.append(
-                        self._call("run", "run", {n: _as_input(v) for n, v in feed.items()})
-                    )
+                    inputs = {name: _as_input(value) for name, value in feed.items()}
+                    results.append(self._call("run", "run", inputs, session=(model, level)))
                 except RunError as error:
                     results.append(error)
         return results
@@ -214,9 +244,8 @@ class Runtime:
     def evaluate(self, model: bytes, feed: Mapping[str, Any]) -> list[Any]:
         """The outputs of ONNX's reference evaluator, if it gives them quickly."""
         with self._lock:
-            self._start()
             seconds = min(self._seconds, _EVALUATOR_SECONDS)
-            result, message = self._child.ask(["evaluate", model, dict(feed)], seconds)
+            result, message = self._ask(["evaluate", model, dict(feed)], seconds)
         if message is not None:
             raise RunError(message)
         return result
@@ -224,9 +253,8 @@ class Runtime:
     def check(self, model: bytes) -> str | None:
         """What onnx's full checker has against `model`, a line per inference error, or None."""
         with self._lock:
-            self._start()
             try:
-                _, message = self._child.ask(["check", model], self._seconds)
+                _, message = self._ask(["check", model], self._seconds)
             except RunError as error:
                 return str(error).replace("ONNX Runtime", "the checker")
         return message.strip() if message else None
@@ -247,19 +275,42 @@ class Runtime:
         header = f'<ir_version: {ir_version}, opset_import: ["": {opset}]>'
         model = onnx.parser.parse_model(header + " probe (float x) => (float x) {}")
         try:
-            self._load(model.SerializeToString(), _PLAIN)
+            self._call("load", session=(model.SerializeToString(), _PLAIN))
         except RunError as error:
             if error.kind != "load":
                 raise
             return True
         return False
 
-    def _load(self, model: bytes, level: str) -> None:
+    def _ask(self, request: list[Any], seconds: float, session: Session | None = None) -> Reply:
+        """Return the reply to a request, made with `session` loaded.
+
+        A child that dies has given no verdict, so a new one is asked. Only a crash that comes
+        again is put down to the model.
+        """
+        with contextlib.suppress(_ChildDiedError):
+            return self._ask_once(request, seconds, session)
+        try:
+            return self._ask_once(request, seconds, session)
+        except _ChildDiedError as death:
+            if not self._child.ready:
+                raise _not_started(f"it ended {death}") from None
+            if death.cause.startswith("SIG") and death.cause not in _FAULTS:
+                raise RuntimeLostError(
+                    f"ONNX Runtime's process was killed twice {death}, so the model is not "
+                    "checked; the system does that when it runs out of memory"
+                ) from None
+            raise RunError(f"ONNX Runtime crashed {death}", "crash") from None
+
+    def _ask_once(self, request: list[Any], seconds: float, session: Session | None) -> Reply:
         self._start()
-        if self._loaded != (model, level):
+        if session is not None and self._loaded != session:
             self._loaded = None
-            self._call("load", "load", model, level)
-            self._loaded = (model, level)
+            _, message = self._child.ask(["load", *session], self._seconds)
+            if message is not None:
+                return None, message
+            self._loaded = session
+        return self._child.ask(request, seconds) if request else (None, None)
 
     def _start(self) -> None:
         """Wait for a child that is set up, starting one if the last has gone."""
@@ -271,19 +322,20 @@ class Runtime:
         if self._child.ready:
             return
         memory = int(min(self._budget.check_memory, 2**30) * 2**30)
-        self._child.ask([self._folder, memory, self._seconds, self._libraries], _START_SECONDS)
+        try:
+            self._child.ask([self._folder, memory, self._seconds, self._libraries], _START_SECONDS)
+        except RunError:
+            raise _not_started(f"it gave no sign within {_START_SECONDS:g} s") from None
         for library in self._libraries:
-            try:
-                self._call("load", "register", library)
-            except RunError as error:
+            if message := self._child.ask(["register", library], self._seconds)[1]:
                 self._child.stop()
                 raise InputError(
-                    f"cannot load the custom-ops library {library!r}: {error}"
-                ) from None
+                    f"cannot load the custom-ops library {library!r}: {_trim(message)}"
+                )
 
-    def _call(self, kind: Failure, *request: Any) -> Any:
+    def _call(self, kind: Failure, *request: Any, session: Session | None = None) -> Any:
         try:
-            result, message = self._child.ask(list(request), self._seconds)
+            result, message = self._ask(list(request), self._seconds, session)
         except RunError as error:
             if not _OUT_OF_MEMORY.search(str(error)):
                 raise

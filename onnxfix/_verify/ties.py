@@ -178,8 +178,8 @@ def up_to_ties(
         return None
     sorts = any(node.op_type in SORTERS for node in model.graph)
     left = worst(
-        _unexplained(runner.tolerance, a, b, [variant[index] for variant in variants], sorts)
-        for index, (a, b) in enumerate(zip(got, want, strict=False))
+        _unexplained(runner.tolerance.of(name), a, b, [variant[k] for variant in variants], sorts)
+        for k, (name, a, b) in enumerate(zip(names, got, want, strict=False))
     )
     return left and Difference(found.why if left.certain else left.why, left.certain)
 

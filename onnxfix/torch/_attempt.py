@@ -64,7 +64,7 @@ class Attempt:
         axes = tuple(replace(a, traced=a.traced or traced.get(a.name)) for a in report.axes)
         found = (_reworded(f) for f in report.findings if f.code != "other-export")
         own = (*draft.notes, *frozen, *found)
-        report = replace(report, findings=(*own, *goal.notes, *self.trials.notes), axes=axes)
+        report = replace(report, findings=(*own, *goal.notes, *self.trials.notes()), axes=axes)
         return Result(
             model, replace(report, outcome="repaired") if report.faults else report, draft
         )
@@ -115,7 +115,9 @@ class Attempt:
                 raise ValueError("these sizes were not asked for")
             return goal.reference.run(arguments)
 
-        trials = [trial for trial in self.trials.answered if goal.covers(trial[0])]
+        trials = [
+            trial for trial in self.trials.within_guards(draft.inputs) if goal.covers(trial[0])
+        ]
         return replace(
             given,
             traced=self._traced(draft) if baked else {},
@@ -129,6 +131,8 @@ class Attempt:
             reference=reference,
             reference_name=SOURCE,
             expect_name=SOURCE,
+            sets_noise=True,
+            guards=self.trials.guards,
         )
 
 

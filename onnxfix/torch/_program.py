@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
@@ -13,11 +14,13 @@ from torch.export.graph_signature import ConstantArgument, InputKind
 from torch.onnx import ONNXProgram
 
 from onnxfix._driver import repair_in_memory
-from onnxfix._graphs import real_inputs
+from onnxfix._graphs import dims_of, real_inputs
 from onnxfix._options import Options
 from onnxfix._options import Reference as Oracle
 from onnxfix._report import Report
+from onnxfix._rewrite.edits import Guard
 from onnxfix.torch._arguments import Arguments, split
+from onnxfix.torch._assumptions import assumed_by, breaking_values
 from onnxfix.torch._reference import Inputs, Reference, feed_of, filled
 from onnxfix.torch._state import Snapshot
 
@@ -29,14 +32,30 @@ def repair_program(
 ) -> tuple[ONNXProgram, Report]:
     """A repaired copy of `program`, and the report."""
     keywords: Any = dict(options)
-    if keywords.get("reference") is None and keywords.get("verify", True):
+    exported, is_own = program.exported_program, keywords.get("reference") is None
+    if is_own and keywords.get("verify", True):
         keywords["reference"] = _own_reference(program)
-    exported = program.exported_program
     if examples and exported and (inputs := inputs_of(exported, program.model)):
         given = (Arguments.of(*split(exported.module(), example, None)) for example in examples)
         keywords["inputs"] = [feed_of(arguments, inputs, program.model) for arguments in given]
-    model, report = repair_in_memory(program.model, Options.of(keywords))
+    checked = Options.of(keywords)
+    if is_own:
+        checked = replace(checked, sets_noise=checked.expect is None, guards=_guards(program))
+    model, report = repair_in_memory(program.model, checked)
     return ONNXProgram(model, program.exported_program), report
+
+
+def _guards(program: ONNXProgram) -> list[Guard]:
+    """With no module to try, the model stops where the program does, but for its tiniest sizes."""
+    exported = program.exported_program
+    if exported is None or (inputs := inputs_of(exported, program.model)) is None:
+        return []
+    names = {value.name or "": dims_of(value) for value in program.model.graph.inputs}
+    return [
+        guard
+        for guard in assumed_by(exported, inputs, names)
+        if guard.left.symbol or any(value > s.traced for s, value in breaking_values(guard))
+    ]
 
 
 def inputs_of(exported: ExportedProgram, model: ir.Model) -> Inputs | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,27 +15,48 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from onnxfix._verify.runner import OFF_CENTRE
 from onnxfix.torch._arguments import Arguments
 from onnxfix.torch._state import Snapshot
 
 logger = logging.getLogger("onnxfix")
 Inputs = Mapping[str, int]  # the position of the leaf behind each input of a model
 
-_MEANS = {"randn": 0.0, "randn_like": 0.0, "rand": 0.5, "rand_like": 0.5}
 
-
-class _WithoutNoise(TorchFunctionMode):
-    """Random operators give their mean, as they do in the models that are checked.
+class _WithoutChance(TorchFunctionMode):
+    """Random operators give the fixed draw that they give in the models that are checked.
 
     Under any such mode torch also leaves its fused attention path, as it does in an export.
     """
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[str] = []
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "").partition(".")[0]
+        name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
+        self.calls.append(name)
         if func is functional.dropout or name == "dropout":
             return args[0] if args else kwargs["input"]
-        result = func(*args, **(kwargs or {}))
-        return result.fill_(_MEANS[name]) if name in _MEANS else result
+        result = func(*args, **kwargs)
+        draw = _draw(name, args, kwargs)
+        return result if draw is None else result.copy_(torch.as_tensor(draw))
+
+
+def _draw(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Return the fixed draw of a random function of torch, or None for any other function."""
+
+    def parameters(given: Sequence[Any], names: tuple[str, str]) -> list[Any]:
+        values = dict(zip(names, (0.0, 1.0), strict=True)) | dict(zip(names, given, strict=False))
+        return [kwargs.get(key, values[key]) for key in names]
+
+    if name in ("normal", "normal_"):
+        mean, spread = parameters(args[name == "normal_" :], ("mean", "std"))
+        return mean + OFF_CENTRE.normal * spread
+    if name == "uniform_":
+        low, high = parameters(args[1:], ("from", "to"))
+        return low + OFF_CENTRE.uniform * (high - low)
+    return {"randn": OFF_CENTRE.normal, "rand": OFF_CENTRE.uniform}.get(name.removesuffix("_like"))
 
 
 @dataclass(frozen=True)
@@ -47,14 +68,19 @@ class Reference:
     training: bool | None = None  # the mode that the exporter sets, if it sets one
 
     def run(self, arguments: Arguments) -> list[np.ndarray]:
+        return self.traced(arguments)[0]
+
+    def traced(self, arguments: Arguments) -> tuple[list[np.ndarray], list[str]]:
+        """Return the outputs, and the names of the torch functions that the module called."""
         args, kwargs = arguments.unpack()
         with self.snapshot.kept(), torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             if self.training is not None and isinstance(self.module, torch.nn.Module):
                 self.module.train(self.training)
-            with _WithoutNoise():
+            with _WithoutChance() as mode:
                 result = self.module(*args, **kwargs)
-            return [to_array(leaf) for leaf in pytree.tree_leaves(result) if leaf is not None]
+            leaves = pytree.tree_leaves(result)
+            return [to_array(leaf) for leaf in leaves if leaf is not None], mode.calls
 
     def answer(self, arguments: Arguments) -> list[np.ndarray] | None:
         """None if the module does not take these arguments."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -81,12 +82,17 @@ def deliver(
                 remarks += _differences(drafts, refusal)
                 continue
             if result.whole:
+                for note in trials.notes():
+                    logger.warning("%s", note.message)
                 return result
             narrow.append(result)
     except RefusalError as refusal:
         remarks += refusal.findings
     except OutOfTimeError as step:
         refusals.insert(0, out_of_time(settings.max_seconds, str(step), "max_seconds"))
+    if trials.tried and not narrow:  # the graph is right only as far as torch's assumptions hold
+        with contextlib.suppress(RefusalError, OutOfTimeError):
+            narrow.append(Attempt(goal, [first], trials.guarded(), settings, progress).result())
     if narrow:
         logger.warning("the model takes fewer sizes than the module:\n%s", narrow[0].report)
         return narrow[0]

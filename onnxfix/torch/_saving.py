@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import tempfile
 from collections.abc import Mapping
@@ -9,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
-from torch.onnx import ONNXProgram
 
 from onnxfix._budget import Budget
 from onnxfix._files import Document
+from onnxfix._files.audience import Audience
+from onnxfix._files.weight_files import Destination
 
 
 def is_path(f: object) -> bool:
@@ -20,28 +22,31 @@ def is_path(f: object) -> bool:
 
 
 def save(model: ir.Model, f: Any, options: Mapping[str, Any], dynamo: bool) -> None:
-    weights = options.get("export_params", True)
-    if dynamo and is_path(f):
-        ONNXProgram(model, None).save(
-            f,
-            include_initializers=weights,
-            keep_initializers_as_inputs=options.get("keep_initializers_as_inputs", False),
-            external_data=options.get("external_data", True),
-        )
-        return
     with Document(model, Budget()) as document:
-        graph = document.model.graph
-        for value in [] if weights or dynamo else graph.inputs:
-            graph.initializers.pop(value.name or "", None)
+        if dynamo and not is_path(f):
+            options = {}  # torch's own exporter takes no open file
+        _arrange_weights(document.model.graph, options, dynamo)
         if is_path(f):
-            document.save(document.model, f)
+            suffix = ".data" if dynamo and options.get("external_data", True) else None
+            document.save(document.model, Destination(Path(f), Audience(), suffix=suffix))
         else:
             f.write(document.to_proto(document.model).SerializeToString())
 
 
+def _arrange_weights(graph: ir.Graph, options: Mapping[str, Any], dynamo: bool) -> None:
+    """List the weights as inputs, or leave them out, as each of torch's exporters would."""
+    if dynamo and options.get("keep_initializers_as_inputs"):
+        graph.inputs.extend([v for v in graph.initializers.values() if not v.is_graph_input()])
+    if not options.get("export_params", True):
+        for value in list(graph.initializers.values() if dynamo else graph.inputs):
+            graph.initializers.pop(value.name or "", None)
+
+
 def keep(model: ir.Model, f: Any, options: Mapping[str, Any], dynamo: bool) -> Path:
-    """Save an unrepaired export beside `f`, and never as `f`, where it would pass for checked."""
+    """Save an unrepaired export under a new name beside `f`, where it cannot pass for checked."""
     wanted = Path(f) if is_path(f) else Path(tempfile.mkdtemp(prefix="onnxfix-")) / "model.onnx"
-    path = wanted.with_name(f"{wanted.stem}.unrepaired{wanted.suffix}")
+    marks = (f"unrepaired{number if number > 1 else ''}" for number in itertools.count(1))
+    paths = (wanted.with_name(f"{wanted.stem}.{mark}{wanted.suffix}") for mark in marks)
+    path = next(path for path in paths if not os.path.lexists(path))
     save(model, path, options, dynamo)
     return path

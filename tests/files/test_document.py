@@ -8,7 +8,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from onnxfix._budget import Budget
-from onnxfix._files import Document
+from onnxfix._files import Document, destination_for
 from onnxfix._verify.runtime import Runtime
 from tests.helpers import needs_recent
 
@@ -38,7 +38,7 @@ def test_weights_come_out_of_every_exit(source, has_weights, tmp_path):
         assert len(staged) < RAMP.nbytes
         assert has_weights(staged, document.weights_folder)
         proto, copy = document.to_proto(model), document.to_ir(model)
-        document.save(model, tmp_path / "out.onnx")
+        document.save(model, destination_for(tmp_path / "out.onnx", [document]))
     assert not document.weights_folder.exists()
     assert has_weights(proto)
     assert has_weights(ir.to_proto(copy))
@@ -109,7 +109,7 @@ def test_element_types(parse, tmp_path, dtype, raw):
     onnx.save(model, tmp_path / "model.onnx")
     with Document(tmp_path / "model.onnx", Budget()) as document:
         mapped = document.model.graph.initializers["w"].const_value.numpy().copy()
-        document.save(document.model, tmp_path / "out.onnx")
+        document.save(document.model, destination_for(tmp_path / "out.onnx", [document]))
     saved = numpy_helper.to_array(onnx.load(tmp_path / "out.onnx").graph.initializer[0])
     np.testing.assert_array_equal(mapped, array, strict=True)
     np.testing.assert_array_equal(saved, array, strict=True)
@@ -147,7 +147,7 @@ def test_reading_and_writing_do_not_hold_the_weights(weighted, tmp_path):
     tracemalloc.start()
     with Document(tmp_path / "model.onnx", Budget()) as document:
         assert document.model.graph.initializers["big"].const_value.numpy()[-1] == 1
-        document.save(document.model, tmp_path / "out.onnx")
+        document.save(document.model, destination_for(tmp_path / "out.onnx", [document]))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2**22
@@ -179,7 +179,7 @@ def test_sparse_tensors_read_as_dense_and_are_written_as_sparse(parse, run, tmp_
         assert graph.initializers["w"].const_value.numpy().tolist() == [[5, 0], [0, 7]]
         assert graph[0].attributes["value"].as_tensor().numpy().tolist() == [[0, 5], [0, 7]]
         (y,) = run(document.stage(document.model.clone()), {"x": np.ones((2, 2), np.float32)})
-        document.save(document.model.clone(), tmp_path / "out.onnx")
+        document.save(document.model.clone(), destination_for(tmp_path / "out.onnx", [document]))
     assert y.tolist() == [[6, 6], [1, 15]]
     assert onnx.load(tmp_path / "out.onnx") == model
 

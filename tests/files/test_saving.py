@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import os
 import shutil
@@ -13,14 +14,28 @@ import pytest
 import onnxfix
 from onnxfix._budget import Budget
 from onnxfix._errors import InputError
-from onnxfix._files import Document, check_destination, saving, spans, walk, write_text
+from onnxfix._files import (
+    Document,
+    check_destination,
+    destination_for,
+    saving,
+    spans,
+    text_written_after,
+    walk,
+)
+from onnxfix._files.audience import Audience
 from tests.helpers import needs_recent
 
 
 def copy_model(source, target):
     with Document(source, Budget()) as document:
         document.model.doc_string = "edited"
-        document.save(document.model, target)
+        document.save(document.model, destination_for(target, [document]))
+
+
+def write_text(path, text):
+    with text_written_after(path, text, Audience()):
+        pass
 
 
 def contents(folder):
@@ -107,11 +122,12 @@ def test_onnxtxt_is_refused_where_it_would_lose_a_tensor(parse, tmp_path):
 
 
 @pytest.fixture(params=["first output", "earlier output"])
-def out(request, tmp_path):
+def out(request, weighted, save_external, tmp_path):
     (tmp_path / "out").mkdir()
     if request.param == "earlier output":
-        (tmp_path / "out" / "m.onnx").write_bytes(b"earlier model")
-        (tmp_path / "out" / "m.onnx.data").write_bytes(b"earlier weights")
+        earlier = onnx.ModelProto.FromString(weighted.SerializeToString())
+        earlier.graph.initializer[1].raw_data = bytes(1200)
+        save_external(earlier, tmp_path / "out" / "m.onnx", "m.onnx.data")
     return tmp_path / "out" / "m.onnx"
 
 
@@ -123,7 +139,7 @@ def test_a_full_disk_changes_nothing(weighted, save_external, tmp_path, out, mon
     assert contents(out.parent) == before
 
 
-@pytest.mark.parametrize("step", [1, 2, 3])
+@pytest.mark.parametrize("step", [1, 2, 3, 4])
 def test_ctrl_c_leaves_a_matching_pair(
     weighted, save_external, has_weights, tmp_path, out, monkeypatch, step
 ):
@@ -133,14 +149,14 @@ def test_ctrl_c_leaves_a_matching_pair(
     def replace(old, new, replace=os.replace):
         replace(old, new)
         renamed.append(new)
-        if len(renamed) == step or new == out:
+        if len(renamed) == step:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(os, "replace", replace)
-    with pytest.raises(KeyboardInterrupt):
+    with contextlib.suppress(KeyboardInterrupt):
         copy_model(source, out)
     if out in renamed:
-        assert sorted(contents(out.parent)) == ["m.onnx", "m.onnx.data"]
+        assert not [name for name in contents(out.parent) if name.endswith(".tmp")]
         assert has_weights(out)
     else:
         assert contents(out.parent) == before

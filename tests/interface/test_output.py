@@ -11,6 +11,7 @@ import onnx
 import pytest
 
 import onnxfix
+from onnxfix import _render
 from tests.helpers import assert_answers, graph, weights
 from tests.interface.models import REFUSED, assert_dense, dense, distinct_rows, files, healthy
 
@@ -181,3 +182,20 @@ def test_help_version_and_usage_errors_import_nothing_heavy(arguments, status, w
     assert words in (result.stderr if status else result.stdout)
     assert "onnxfix._cli" in imported
     assert not imported & {"numpy", "onnx", "onnx_ir", "onnxruntime", "onnxscript", "rich", "torch"}
+
+
+@pytest.mark.parametrize("name", ["the mean's $(touch pwned)", "-x; `id`", "two\nlines", 'a"b|c'])
+def test_a_suspect_is_printed_with_flags_that_can_be_pasted(command, name):
+    body = "s = ReduceSum<keepdims=0>(x, one)  y = Div(s, n)"
+    model = graph(["batch", "seq", 6], body, "float[batch,6] y", one=[1], n=12.0)
+    model.graph.node[1].name = name
+    asked = command(model, "--check", "-q")
+    advice = asked.out.partition("choose with ")[2].splitlines()[0]
+    assert asked.status == 1 and command(model, "out.onnx", "-q").status == 1
+    for flag in advice.split(" or "):
+        assert command(model, "out.onnx", *shlex.split(flag)).status == 0
+
+
+def test_words_for_cmd_exe_keep_their_operators_inside_quotes():
+    quoted = {"x:1,3": "x:1,3", "a&b|c": '"a&b|c"', '"hi"&calc': '"""hi""&calc"', "a\\": '"a\\\\"'}
+    assert {word: _render._for_cmd(word) for word in quoted} == quoted

@@ -243,7 +243,9 @@ def test_triton_batches_a_model_with_independent_rows(tmp_path):
 )
 def test_triton_never_mixes_requests_whose_rows_are_coupled(tmp_path, body):
     model = graph([2, 3], body)
-    config = configured(tmp_path, model, shapes={"x": ["batch", 3]})
+    config = configured(
+        tmp_path, model, shapes={"x": ["batch", 3]}, assume={"shared-scale": "shared"}
+    )
     assert (config.max_batch_size, config.input[0].dims) == (0, [-1, 3])
     assert not config.HasField("dynamic_batching")
 

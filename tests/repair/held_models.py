@@ -210,7 +210,6 @@ FIRES = [
     (grouped_attention_of_two_rows, "baked-size"),
     (square_shift, "baked-reshape"),
     (attention_by_length, "baked-size"),
-    (mean_with_a_gain, "size-in-scalar"),
     (fused_rotation, "folded-constant"),
     (rotation_after_a_cache, "baked-index"),
 ]

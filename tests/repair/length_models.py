@@ -236,13 +236,11 @@ def mean_by_division(seq=12):
     return graph([1, seq, 3], "s = ReduceSum(x, one)  y = Mul(s, k)", one=[1], k=1 / seq)
 
 
-@fires("size-in-scalar")
 def mean_and_then_a_fixed_divisor(seq=12):
     body = "s = ReduceSum(x, one)  m = Div(s, n)  y = Div(m, k)"
     return graph([1, seq, 3], body, one=[1], n=float(seq), k=12.0)
 
 
-@stays("size-in-scalar")
 def scalar_that_equals_the_length(seq=12):
     return graph([1, seq, 3], "y = Mul(x, k)", k=12.0)
 

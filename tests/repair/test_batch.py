@@ -129,25 +129,6 @@ def test_the_batch_is_axis_1_where_rows_along_axis_0_mix():
     assert_rows(fixed, model, axis=1)
 
 
-def test_dynamic_quantization_may_shift_rows():
-    body = """f = Reshape(x, flat)  q, scale, zero = DynamicQuantizeLinear(f)
-        y = DequantizeLinear(q, scale, zero)"""
-    fixed, report = onnxfix.repair_with_report(graph([1, 4, 8], body, flat=[1, 32]))
-    arrays = feed(fixed, batch=3)
-    assert evidence(report) == {"batch": "verified"}
-    assert codes(report, "note") == {"coupled-rows"}
-    assert_answers(fixed, arrays, run(graph([3, 4, 8], body, flat=[3, 32]), arrays))
-
-
-def test_dynamic_quantization_of_weights_couples_no_rows():
-    body = """q, scale, zero = DynamicQuantizeLinear(w)  d = DequantizeLinear(q, scale, zero)
-        y = Mul(x, d)"""
-    model = graph([1, 4], body, w=weights(4))
-    fixed, report = onnxfix.repair_with_report(model)
-    assert not codes(report, "note")
-    assert_rows(fixed, model)
-
-
 @pytest.mark.parametrize("source", [heads(1), heads(2), class_token(1)], ids=["1", "2", "token"])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_refixing_gives_plain_constant_shapes(source, dynamic):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxfix
-from tests.helpers import assert_answers, codes, dims, graph, refusal, weights
+from tests.helpers import assert_answers, codes, dims, graph, refusal, suspects, weights
 
 
 def test_the_traced_sizes_are_recovered_and_every_fault_is_found_at_its_cause():
@@ -36,20 +36,23 @@ def test_a_minus_one_that_swallows_the_batch():
     assert_answers(onnxfix.repair(model), {"x": x}, [x.reshape(4, 6)])
 
 
-@pytest.mark.parametrize(
-    ("target", "level"), [([1, -1], "inferred"), ([1, -1, 2], "inferred"), ([-1, 2], "verified")]
-)
-def test_flat_rows_that_leave_behind_a_one_are_suspect(target, level):
+@pytest.mark.parametrize("target", [[1, -1], [1, -1, 2]])
+def test_flat_rows_that_leave_behind_a_one_are_suspect(target):
     body = "f = Reshape(x, flat)  y = Reshape(f, to)"
     output = f"float[{','.join('?' * len(target))}] y"
     model, x = graph(["batch", 2, 3], body, output, flat=[-1], to=target), weights(4, 2, 3)
+    (suspect,) = suspects(model)
+    for choice, shape in (("as-written", target), ("traced", [4, *target[1:]])):
+        fixed = onnxfix.repair(model, assume={suspect.id: choice})
+        assert_answers(fixed, {"x": x}, [x.reshape(shape)])
+
+
+def test_flat_rows_with_no_one_before_them_are_healthy():
+    body = "f = Reshape(x, flat)  y = Reshape(f, to)"
+    model, x = graph(["batch", 2, 3], body, "float[?,?] y", flat=[-1], to=[-1, 2]), weights(4, 2, 3)
     fixed, report = onnxfix.repair_with_report(model)
-    assert_answers(fixed, {"x": x}, [x.reshape(target)])
-    assert report.axes[0].evidence == level
-    for finding in (f for f in report.findings if f.status == "suspect"):
-        by_row = onnxfix.repair(model, assume={finding.id: "traced"})
-        assert_answers(by_row, {"x": x}, [x.reshape(4, *target[1:])])
-    assert ("hidden-trace" in codes(report, "suspect")) == (level == "inferred")
+    assert_answers(fixed, {"x": x}, [x.reshape(-1, 2)])
+    assert report.axes[0].evidence == "verified"
 
 
 def test_a_minus_one_that_is_the_batch_is_healthy():
@@ -76,10 +79,9 @@ def test_a_limit_that_cannot_be_derived_is_no_fault():
 def test_whole_rows_that_leave_behind_a_one_are_suspect(row, target):
     output = f"float[{','.join('?' * len(target))}] y"
     model, x = graph(["batch", *row], "y = Reshape(x, to)", output, to=target), weights(4, *row)
-    fixed, report = onnxfix.repair_with_report(model)
+    (suspect,) = suspects(model)
+    fixed = onnxfix.repair(model, assume={suspect.id: "as-written"})
     assert_answers(fixed, {"x": x}, [x.reshape(target)])
-    assert report.axes[0].evidence == "inferred"
-    (suspect,) = (f for f in report.findings if f.status == "suspect")
     by_row = onnxfix.repair(model, assume={suspect.id: "traced"})
     assert_answers(by_row, {"x": x}, [x.reshape(4, *target[1:])])
 

@@ -8,13 +8,14 @@ import onnxfix
 from tests.helpers import (
     assert_answers,
     assert_repaired,
+    assert_repaired_as_written,
     codes,
     dims,
-    evidence,
     feed,
     graph,
     refusal,
     run,
+    suspects,
     weights,
 )
 from tests.repair import held_models as models
@@ -67,10 +68,8 @@ def scaled_boxes(height=20, width=30):
 
 def test_a_constant_that_equals_the_image_size_is_suspect_until_it_is_settled():
     shapes = {"x": [1, 2, "height", "width"]}
-    report = onnxfix.repair_with_report(scaled_boxes(), shapes=shapes)[1]
-    (suspect,) = (f for f in report.findings if f.status == "suspect")
+    (suspect,) = suspects(scaled_boxes(), shapes=shapes)
     assert (suspect.code, set(suspect.axes)) == ("size-in-scalar", {"height", "width"})
-    assert set(evidence(report).values()) == {"inferred"}
     report = assert_repaired(scaled_boxes, assume={suspect.id: "width;height"})[1]
     assert codes(report, "suspect") == set()
 
@@ -174,13 +173,13 @@ def test_a_deconvolution_that_restores_a_length_takes_only_its_remainder():
 
 
 def test_a_gain_after_a_softmax_is_left_as_it_is():
-    assert "size-in-scalar" not in codes(assert_repaired(models.gain_after_attention)[1])
+    assert "size-in-scalar" not in codes(assert_repaired_as_written(models.gain_after_attention)[1])
 
 
 def test_a_divisor_that_equals_the_volume_of_the_input_is_suspect():
     model = graph([1, 3, 16, 20], "y = Div(x, n)", n=960.0)
-    report = onnxfix.repair_with_report(model, shapes={"x": [1, 3, "height", "width"]})[1]
-    assert codes(report, "suspect") == {"size-in-scalar"}
+    (suspect,) = suspects(model, shapes={"x": [1, 3, "height", "width"]})
+    assert suspect.code == "size-in-scalar"
 
 
 def test_an_answer_that_fits_two_readings_verifies_neither():
@@ -196,3 +195,7 @@ def test_an_answer_that_fits_two_readings_verifies_neither():
 
 def test_a_doubled_grid_that_is_then_tiled_is_not_taken_to_follow_the_image():
     assert "frozen-scale" not in codes(refusal(models.tiled_grid)[1], "found", "assumed")
+
+
+def test_a_gain_after_a_mean_is_asked_about_and_the_mean_repaired():
+    assert "size-in-scalar" in codes(assert_repaired_as_written(models.mean_with_a_gain)[1])

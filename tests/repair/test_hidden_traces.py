@@ -8,11 +8,11 @@ from tests.helpers import (
     assert_answers,
     codes,
     dims,
-    evidence,
     feed,
     graph,
     refusal,
     run,
+    suspects,
     weights,
     wiring,
 )
@@ -62,13 +62,24 @@ def softmax_of_one_row():
     return graph(["batch", 6], body, "float[batch,6] y", row=[1, -1], back=[-1, 6])
 
 
-def test_a_suspect_is_counted_and_changes_nothing():
-    fixed, report = onnxfix.repair_with_report(softmax_of_one_row())
-    assert codes(report, "suspect") == {"hidden-trace"}
-    assert (report.outcome, evidence(report)) == ("unchanged", {"batch": "inferred"})
-    assert "suspect" in str(report).splitlines()[0]
+def test_a_suspect_is_a_question():
+    for options in ({}, {"verify": False}):
+        assert [f.code for f in suspects(softmax_of_one_row(), **options)] == ["hidden-trace"]
+    report = onnxfix.diagnose(softmax_of_one_row())
+    assert report.outcome == "faulty" and "suspect" in str(report).splitlines()[0]
     assert onnxfix.Report.from_json(report.to_json()) == report
+    fixed = onnxfix.repair(softmax_of_one_row(), assume={"hidden-trace": "as-written"})
     assert list(map(wiring, fixed.graph.node)) == list(map(wiring, softmax_of_one_row().graph.node))
+
+
+def test_true_outputs_for_one_sample_settle_no_suspect_of_the_batch():
+    model, x = softmax_of_one_row(), weights(1, 6)
+    assert suspects(model, inputs={"x": x}, expect={"y": run(model, {"x": x})[0]})
+
+
+def test_a_number_for_a_declared_axis_ends_its_suspects():
+    model, x = softmax_of_one_row(), weights(3, 6)
+    assert_answers(onnxfix.repair(model, shapes={"x": [3, 6]}), {"x": x}, run(model, {"x": x}))
 
 
 def test_a_suspect_is_settled_either_way_by_a_flag_or_by_true_answers():

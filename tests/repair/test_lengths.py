@@ -9,6 +9,7 @@ import onnxfix
 from tests.helpers import (
     END,
     assert_repaired,
+    assert_repaired_as_written,
     codes,
     dims,
     evidence,
@@ -27,8 +28,10 @@ from tests.repair.length_models import (
     causal_mask,
     flatten_into_gemm,
     learned_positions,
+    mean_and_then_a_fixed_divisor,
     mean_by_division,
     pyramid_pool,
+    scalar_that_equals_the_length,
 )
 
 
@@ -228,3 +231,10 @@ def test_chosen_rows_bring_no_limit_where_nothing_is_cut():
 
     fixed, _ = assert_repaired(build, [{"width": 5}])
     assert not any(node.name.startswith("onnxfix requires") for node in fixed.graph.node)
+
+
+def test_a_scalar_that_only_equals_the_length_is_asked_about():
+    assert "size-in-scalar" not in codes(
+        assert_repaired_as_written(scalar_that_equals_the_length)[1]
+    )
+    assert "size-in-scalar" in codes(assert_repaired_as_written(mean_and_then_a_fixed_divisor)[1])

@@ -184,6 +184,7 @@ ELSEWHERE = {
     "dropped-default",
     "output-shape",
     "moved-constant",
+    "own-scale",
 }
 
 

@@ -217,8 +217,7 @@ def test_a_length_is_followed_past_an_axis_that_the_data_decides():
 
 def test_a_capacity_is_suspect_when_the_tokens_are_freed():
     for capacity in (False, True):
-        model = routed(capacity=capacity)
-        report = onnxfix.repair_with_report(model, shapes={"x": {1: "seq"}})[1]
+        report = onnxfix.diagnose(routed(capacity=capacity), shapes={"x": {1: "seq"}})
         assert ("capacity" in codes(report, "suspect")) == capacity
 
 

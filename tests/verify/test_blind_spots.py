@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxfix
-from tests.helpers import assert_answers, feed, graph, refusal, run, weights
+from tests.helpers import assert_answers, feed, graph, refusal, run, suspects, weights
 from tests.verify.test_grading import BATCH, SEQ, axis_of, example, source
 
 TRACED, LONGER = 24, 60
@@ -65,13 +65,17 @@ def test_each_real_example_is_held_against_the_reference(gains):
         "i = Cast<to=7>(x)  c = Min(i, count)  f = Cast<to=1>(c)  y = Add(f, x)",
     ],
 )
-@pytest.mark.parametrize(("gain", "level"), [(1, "inferred"), (100, "verified")])
+@pytest.mark.parametrize(("gain", "level"), [(1, "suspect"), (100, "verified")])
 def test_each_number_like_the_length_must_show_by_itself(body, gain, level):
     def build(seq):
         numbers = {"k1": 23.0, "k2": 25.0, "k3": 12.0, "k4": 11.5, "low": -0.3}
         return graph([1, seq, 5], body, size=float(TRACED), count=TRACED, **numbers)
 
-    assert axis_of(build(TRACED), **answer(build, noise(LONGER, gain)), **SEQ).evidence == level
+    options = answer(build, noise(LONGER, gain)) | SEQ
+    if level == "suspect":
+        assert suspects(build(TRACED), **options)
+    else:
+        assert axis_of(build(TRACED), **options).evidence == level
 
 
 @pytest.mark.parametrize(
@@ -261,8 +265,8 @@ def test_a_made_up_index_reaches_every_position_of_its_row(rows, follows):
 @pytest.mark.parametrize(
     ("to", "last", "level"),
     [
-        ([2, 1, -1, 3], "ReduceMean(r, axis)", "inferred"),  # or [2, batch, -1, 3]
-        ([2, 1, -1, 3], "Relu(r)", "inferred"),
+        ([2, 1, -1, 3], "ReduceMean(r, axis)", "suspect"),  # or [2, batch, -1, 3]
+        ([2, 1, -1, 3], "Relu(r)", "suspect"),
         ([-1, 1, 15], "ReduceMean(r, axis)", "inferred"),  # or [-1, batch, 15]
         ([-1, 3], "ReduceMean(r, axis)", "verified"),
         ([2, -1, 5, 3], "Relu(r)", "verified"),
@@ -272,4 +276,4 @@ def test_doubled_rows_in_a_minus_one_may_have_been_a_single_row(doubling, to, la
     body = f"d = {doubling}  r = Reshape(d, to)  y = {last}"
     output = f"float[{','.join('?' * len(to))}] y"
     model = graph(["batch", 5, 3], body, output, to=to, twice=[2, 1, 1], axis=[to.index(-1)])
-    assert axis_of(model).evidence == level
+    assert suspects(model) if level == "suspect" else axis_of(model).evidence == level

@@ -1,4 +1,7 @@
+import os
 import pickle
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,8 +17,9 @@ import pytest
 import onnxfix
 from onnxfix._budget import Budget
 from onnxfix._errors import InputError
+from onnxfix._verify import runtime as runtime_module
 from onnxfix._verify.runtime import RunError, Runtime
-from tests.helpers import needs_recent
+from tests.helpers import graph, needs_recent
 
 pytestmark = pytest.mark.launches
 
@@ -146,11 +150,74 @@ def instead_of_the_next_reply(monkeypatch, event):
     monkeypatch.setattr(pickle, "load", receive)
 
 
-def test_a_crash_costs_only_its_feed(runtime, monkeypatch):
-    runtime.run(COUNT, [])
-    instead_of_the_next_reply(monkeypatch, runtime._child._process.terminate)
-    crashed, (total,) = runtime.run(COUNT, [{"n": np.array(2**62)}, {"n": np.array(5)}])
-    assert (crashed.kind, total) == ("crash", 10)
+def signal_each_run(monkeypatch, number, times):
+    """Send the child a signal in place of its next runs."""
+    ask, left = runtime_module._Child.ask, [times]
+
+    def asking(child, request, seconds):
+        if request[0] == "run" and left[0]:
+            left[0] -= 1
+            os.kill(child._process.pid, number)
+            child._process.wait()
+        return ask(child, request, seconds)
+
+    monkeypatch.setattr(runtime_module._Child, "ask", asking)
+
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs signals")
+
+
+@posix
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM", "SIGSEGV"])
+def test_a_run_whose_process_died_is_made_again(runtime, monkeypatch, name):
+    signal_each_run(monkeypatch, signal.Signals[name], times=1)
+    assert runtime.run(COUNT, [{"n": np.array(5)}]) == [[10]]
+
+
+@posix
+def test_a_crash_that_comes_again_costs_only_its_feed(runtime, monkeypatch):
+    signal_each_run(monkeypatch, signal.SIGSEGV, times=2)
+    crashed, (total,) = runtime.run(COUNT, [{"n": np.array(4)}, {"n": np.array(5)}])
+    assert (crashed.kind, crashed.is_verdict, total) == ("crash", False, 10)
+
+
+@posix
+def test_a_process_that_is_killed_again_ends_the_call(monkeypatch):
+    signal_each_run(monkeypatch, signal.SIGKILL, times=2)
+    with pytest.raises(onnxfix.OnnxfixError, match="killed twice"):
+        onnxfix.repair(graph([1, 3], "y = Relu(x)"))
+
+
+@pytest.mark.parametrize("kind", ["crash", "timeout", "memory"])
+@pytest.mark.parametrize("lost", [3, 7])
+def test_a_run_with_no_verdict_leaves_no_model_static_and_skips_no_example(monkeypatch, kind, lost):
+    def run(self, model, feeds, real=Runtime.run, **options):
+        is_lost = any(len(feed.get("x", ())) == lost for feed in feeds)
+        return [RunError("no answer", kind)] if is_lost else real(self, model, feeds, **options)
+
+    monkeypatch.setattr(Runtime, "run", run)
+    x = np.ones((7, 3), np.float32)
+    with pytest.raises(onnxfix.RepairError, match="no answer"):
+        onnxfix.repair(graph([1, 3], "y = Relu(x)"), inputs={"x": x}, expect={"y": x})
+
+
+@pytest.mark.parametrize("executable", ["", None, "no-such-python", shutil.which("false")])
+def test_an_interpreter_that_cannot_be_started_is_named(monkeypatch, executable):
+    monkeypatch.setattr(sys, "executable", executable)
+    with pytest.raises(onnxfix.OnnxfixError, match="cannot start the Python interpreter") as caught:
+        onnxfix.repair(graph([1, 3], "y = Relu(x)"))
+    assert not isinstance(caught.value, onnxfix.RepairError)
+
+
+@posix
+def test_an_interpreter_that_ignores_pythonpath_and_lists_its_library_first(tmp_path, monkeypatch):
+    """Windows' embeddable Python does both, as one with `-I -S` does."""
+    launcher = tmp_path / "python"
+    launcher.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -I -S "$@"\n')
+    launcher.chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(launcher))
+    with Runtime(tmp_path, Budget()) as runtime:
+        assert runtime.run(NEGATE, [ONE]) == [[-1]]
 
 
 def test_ctrl_c_ends_the_child_and_spoils_no_later_answer(runtime, monkeypatch):

@@ -40,7 +40,11 @@ class Ragged:
 
 
 def loop_over(
-    parts: Iterable[Part], batch: Size, ragged: Mapping[str, Ragged], emitter: Emitter
+    parts: Iterable[Part],
+    batch: Size,
+    ragged: Mapping[str, Ragged],
+    types: Mapping[str, ir.DataType],
+    emitter: Emitter,
 ) -> None:
     """A value that leaves a part keeps its name, and has the rows along a new first axis.
 
@@ -49,6 +53,8 @@ def loop_over(
     """
     graph, indices = emitter.model.graph, dict[str, ir.Value]()
     nodes = {key(node): node for node in graph}
+    for name, dtype in types.items():
+        emitter.values[name].type = ir.TensorType(dtype)
     for part in parts:
         indices |= _Loop(emitter, part, [nodes[name] for name in part.nodes]).close(batch, ragged)
     for name, output in ragged.items():

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Set
+from collections.abc import Callable, Collection, Iterator, Set
 
 import onnx_ir as ir
 
-from onnxfix._families import VIEWS
+from onnxfix._families import RANDOM, VIEWS
 from onnxfix._graphs import bodies, with_bodies
-from onnxfix._passes.batch.reach import RANDOM, carried, data_inputs, reach
+from onnxfix._passes.batch.reach import carried, data_inputs, reach
 from onnxfix._shapes.analysis import Lane, ShapeAnalysis
 from onnxfix._shapes.facts import Unruled
 from onnxfix._shapes.registry import operator_of
@@ -92,28 +92,31 @@ def doubtful(analysis: ShapeAnalysis, batched: Batched) -> Iterator[ir.Node]:
             yield node
 
 
-def looped_parts(analysis: ShapeAnalysis, inputs: Collection[ir.Value]) -> list[list[ir.Node]]:
-    """Each doubtful node, with what follows from it until the rows' results stack again."""
+def looped_parts(
+    analysis: ShapeAnalysis,
+    inputs: Collection[ir.Value],
+    blocked: Callable[[Batched], set[ir.Node]],
+) -> list[list[ir.Node]]:
+    """Each `blocked` node, with what follows from it until the rows' results stack again."""
     looped: set[ir.Node] = set()
     while True:
         # All that leaves a Loop has rows, even the shape of a value, so more may be reached.
         results = (value for node in looped for value in node.outputs)
-        parts = list(_parts(analysis, reach(analysis, [*inputs, *results])))
+        parts = list(_parts(analysis, blocked(reach(analysis, [*inputs, *results]))))
         if looped >= (found := {node for part in parts for node in part}):
             return parts
         looped |= found
 
 
-def _parts(analysis: ShapeAnalysis, batched: Batched) -> Iterator[list[ir.Node]]:
-    graph, blocked = analysis.model.graph, set(doubtful(analysis, batched))
+def _parts(analysis: ShapeAnalysis, blocked: set[ir.Node]) -> Iterator[list[ir.Node]]:
+    graph = analysis.model.graph
     reads = {node: {v for n in with_bodies(node) for v in n.inputs if v} for node in graph}
     last_use = {value: index for index, node in enumerate(graph) for value in reads[node]}
     part: list[ir.Node] = []
     made, end = set[ir.Value](), 0
     for index, node in enumerate(graph):
         ragged = [value for value in node.outputs if why_ragged(analysis, value)]
-        starts = blocked.intersection(with_bodies(node)) or any(v.is_graph_output() for v in ragged)
-        if starts or not made.isdisjoint(reads[node]):
+        if blocked.intersection(with_bodies(node)) or not made.isdisjoint(reads[node]):
             part.append(node)
             made.update(node.outputs)
             end = max([end, *(last_use.get(value, 0) for value in ragged)])

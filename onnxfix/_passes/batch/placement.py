@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfix._families import RECURRENT, REGROUPING, UNARY
+from onnxfix._families import RANDOM, RECURRENT, REGROUPING, UNARY
 from onnxfix._findings import RefusalError, refused
 from onnxfix._graphs import bodies
 from onnxfix._passes.batch import layouts
@@ -27,7 +27,7 @@ from onnxfix._passes.batch.obstacles import (
     usable_lanes,
     why_ragged,
 )
-from onnxfix._passes.batch.reach import RANDOM, carried, reach
+from onnxfix._passes.batch.reach import carried, reach
 from onnxfix._shapes.analysis import Lane, ShapeAnalysis
 from onnxfix._shapes.lift import Row
 from onnxfix._shapes.registry import operator_of

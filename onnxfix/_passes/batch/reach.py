@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
+from onnxfix._families import RANDOM
 from onnxfix._graphs import bodies, with_bodies
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.facts import Unruled
-
-RANDOM = ("RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "Bernoulli")
 
 
 def carried(node: ir.Node) -> Iterator[list[ir.Value | None]]:

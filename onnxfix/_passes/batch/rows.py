@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -17,6 +18,7 @@ from onnxfix._passes.batch.placement import Option, Placement
 from onnxfix._passes.batch.reach import carried
 from onnxfix._results import Finding, listed
 from onnxfix._rewrite.edits import Rewrite
+from onnxfix._rewrite.emit import NEW_NAMES
 from onnxfix._rewrite.expr import (
     Expr,
     arange,
@@ -81,7 +83,9 @@ class Batcher:
                 self.rewrite.outputs["", "", position] = expr
         longer = (v for v, layout in self.placement.wanted.items() if layout == layouts.LIFTED)
         squeezed.add_first_axis(self.rewrite, {v: self.placement.row(v) for v in longer}, self.rows)
-        return self.rewrite
+        # The nodes that an earlier pass added are no faults of the model.
+        own = [f for f in self.rewrite.findings if not (f.node or "").startswith(NEW_NAMES)]
+        return replace(self.rewrite, findings=own)
 
     def _shown(self, value: ir.Value | None, layout: Layout) -> Row:
         return layouts.batched_shape(self.placement.row(value), layout, self.batch)

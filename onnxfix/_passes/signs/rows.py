@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix._families import LENGTHENING, RECURRENT, VIEWS
+from onnxfix._families import BROADCASTING, LENGTHENING, RANDOM, RECURRENT, VIEWS
 from onnxfix._graphs import downstream, label
 from onnxfix._passes.signs.sign import Sign
 from onnxfix._shapes import roles
@@ -22,6 +22,38 @@ def find(analysis: ShapeAnalysis, batch: Symbol, named: bool) -> Iterator[Sign]:
     yield from _views(analysis, batch)
     yield from _lost_offsets(analysis, batch)
     yield from _numbered_rows(analysis, batch, named)
+    yield from _shared_noise(analysis, batch)
+
+
+def _shared_noise(analysis: ShapeAnalysis, batch: Symbol) -> Iterator[Sign]:
+    """Noise of shape `[1, 8]` is added to `[batch, 8]`. Noise of shape `[8]` is meant for all."""
+    sources = [
+        node
+        for node in analysis.nodes
+        if node.op_type in RANDOM and not _has_batch(analysis, node.outputs[0])
+    ]
+    for source in sources:
+        noise = downstream(analysis.model, source.outputs)
+        shared = {value for value in noise if not _has_batch(analysis, value)}
+        users = (user for value in shared for user in value.consumers())
+        if any(_spreads_over_batch(analysis, user, shared, batch) for user in users):
+            message = f"{source.op_type} draws noise for one sample, which the whole batch gets"
+            yield Sign(source, Size.of(batch), 1, message, sure=True)
+
+
+def _has_batch(analysis: ShapeAnalysis, value: ir.Value) -> bool:
+    return any(map(analysis.reading.holds_batch, analysis.sizes(value) or ()))
+
+
+def _spreads_over_batch(
+    analysis: ShapeAnalysis, node: ir.Node, shared: set[ir.Value], batch: Symbol
+) -> bool:
+    """Whether the node stretches an axis of size 1 in a `shared` operand along the batch."""
+    result, axis = analysis.sizes(node.outputs[0]), _axis_with(analysis, node.outputs[0], batch)
+    if result is None or axis is None or node.op_type not in (*BROADCASTING, "Expand", "Tile"):
+        return False
+    shapes = (analysis.sizes(value) or () for value in node.inputs if value in shared)
+    return any(len(shape) >= len(result) - axis for shape in shapes)
 
 
 def _views(analysis: ShapeAnalysis, batch: Symbol) -> Iterator[Sign]:

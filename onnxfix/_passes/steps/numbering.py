@@ -7,8 +7,8 @@ from collections.abc import Hashable, Mapping
 
 import onnx_ir as ir
 
+from onnxfix._families import RANDOM
 from onnxfix._graphs import bodies
-from onnxfix._passes.batch.reach import RANDOM
 from onnxfix._passes.steps.picks import Pick
 
 LARGEST_COMPARED = 1 << 16  # bytes

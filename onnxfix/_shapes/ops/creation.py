@@ -131,7 +131,11 @@ def arange(op: Site) -> None:
 
 @rule("RandomNormal RandomUniform")
 def random(op: Site) -> None:
-    dims = [repeated(op, Size.of(count)) for count in op.attr("shape")]
+    """A 1 may be a batch of one sample, and each sample is to get noise of its own."""
+    dims = [
+        op.maybe_baked(1, unit=True) if count == 1 else repeated(op, Size.of(count))
+        for count in op.attr("shape")
+    ]
     op.output(dims).origin = Origin.DATA
 
 

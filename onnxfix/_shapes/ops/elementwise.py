@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxfix._families import BROADCASTING, UNARY
-from onnxfix._rewrite.expr import Result, call, reshape
+from onnxfix._rewrite.expr import Expr, Result, call, reshape
 from onnxfix._shapes.analysis import Lane, Origin
 from onnxfix._shapes.lift import Lift
 from onnxfix._shapes.registry import ALL, lifts, rule
@@ -82,16 +82,20 @@ def lift_quantize(lift: Lift) -> None:
     elif list(lift.batched) != [0]:  # each row has its own scales, which become one long axis
         axis = 0 if is_single else lift.attr("axis", 1) % len(row)
         order = [*range(1, axis + 1), 0, *range(axis + 1, len(row) + 1)]
-        count, moved = lift.batch * product(scales), call("Transpose", lift.full(0), perm=order)
+        count, moved = lift.batch * product(scales), _transposed(lift.full(0), order)
         after = row[axis + (not is_single) :]
         lift.edit.operands = {i: reshape(lift.full(i), [count]) for i in (1, 2) if lift.has(i)}
         lift.edit.operands[0] = reshape(moved, [*row[:axis], count, *after, 1])
         lift.edit.attributes |= {"axis": axis, "block_size": None}
         lift.edit.opset = 13
         result = reshape(Result(), [*row[:axis], lift.batch, *row[axis:]])
-        lift.edit.results[0] = call("Transpose", result, perm=np.argsort(order).tolist())
+        lift.edit.results[0] = _transposed(result, np.argsort(order).tolist())
     elif not is_single:
         lift.shift_axis(1)
+
+
+def _transposed(expr: Expr, order: list[int]) -> Expr:
+    return expr if order == sorted(order) else call("Transpose", expr, perm=order)
 
 
 @rule("DynamicQuantizeLinear")

@@ -83,10 +83,9 @@ def _read_guard(op: Site) -> bool:
         return False
     tensors = [op.analysis.operand(test, index) for index in (0, 1)]
     sides = [tensor.value if tensor.sizes is None else tensor.sizes for tensor in tensors]
-    if sides[0] is None or sides[1] is None:
-        return False
-    op.solver.require(Size.of(sides[0].item()), Size.of(sides[1].item()), equal, op.node)
-    op.output(op.along(0))
+    if sides[0] is not None and sides[1] is not None:  # or it tests the value of an input
+        op.solver.require(Size.of(sides[0].item()), Size.of(sides[1].item()), equal, op.node)
+    op.output(op.along(0) or [1])
     return True
 
 

@@ -16,9 +16,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix._families import DYNAMIC_QUANTIZERS
 from onnxfix._graphs import label
 from onnxfix._passes import bare_squeeze
+from onnxfix._passes.batch import own_scale
 from onnxfix._results import Finding
 from onnxfix._shapes import roles
 from onnxfix._shapes.analysis import How, Origin
@@ -45,7 +45,6 @@ def compare(exam: Exam, runs: list[Run]) -> list[Comparison]:
     batch = exam.request.batch
     if batch not in exam.limits:
         return []
-    exam.notes += _shared_scale(exam, batch or "")
     if (meeting := _meeting(exam, batch or "")) is None:
         return []
     check = _Check(exam, batch or "", meeting)
@@ -65,17 +64,8 @@ def compare(exam: Exam, runs: list[Run]) -> list[Comparison]:
     return found
 
 
-def _shared_scale(exam: Exam, batch: str) -> list[Finding]:
-    """A note for the first dynamic quantizer that has several rows before it."""
-    analysis, symbol = exam.analysis, exam.binding.symbols[batch]
-    for node in (n for n in analysis.nodes if n.op_type in DYNAMIC_QUANTIZERS):
-        if any(symbol in size.atoms for size in analysis.sizes(node.inputs[0]) or ()):
-            message = (
-                f"{node.op_type} takes one scale from all the rows, "
-                "so a row loses precision beside larger ones"
-            )
-            return [Finding("coupled-rows", label(node), "note", message)]
-    return []
+def coupling_note(node: ir.Node, message: str, advice: str | None = None) -> Finding:
+    return Finding("coupled-rows", label(node), "note", message, advice=advice)
 
 
 def _meeting(exam: Exam, batch: str) -> set[How] | None:
@@ -91,7 +81,7 @@ def _meeting(exam: Exam, batch: str) -> set[How] | None:
         message = (
             f"{mixing[0].node.op_type} couples the rows, so a row's answer depends on the others"
         )
-        exam.notes.append(Finding("coupled-rows", label(mixing[0].node), "note", message))
+        exam.notes.append(coupling_note(mixing[0].node, message))
     stranger = next((a.node for a in mixing if a.how not in (How.EXTREME, How.MEAN)), None)
     obstacles = {
         "couples the rows": stranger
@@ -147,7 +137,7 @@ class _Check:
         squeezes = any(finding.code == bare_squeeze.CODE for finding in exam.candidate.findings)
         # The original would squeeze a single row away, and one row meets no other.
         self.group = self.axis.traced or 1 + bool(squeezes or meeting)
-        self.shifting = any(node.op_type in DYNAMIC_QUANTIZERS for node in exam.analysis.nodes)
+        self.shifting = own_scale.first_sharing(exam.analysis) is not None
         shifted = replace(self.tolerance, norm=SHIFTED, by_column=False)
         self.lenient = shifted if self.shifting else self.tolerance
         self.source = "the original, on repeated rows" if meeting else "the original, row by row"
@@ -294,7 +284,7 @@ class _Check:
             name
             for name, value, first, *others in zip(names, values, *answers, strict=False)
             if self._is_common(value)
-            or any(varies(first, other, self.tolerance) for other in others)
+            or any(varies(first, other, self.tolerance.of(name)) for other in others)
         )
 
     def _is_common(self, value: ir.Value) -> bool:
@@ -328,7 +318,7 @@ class _Check:
             elif sizes is None:
                 grown = zip(np.shape(got[index]), np.shape(parts[0].output), strict=False)
                 axis = next((a for a, (m, n) in enumerate(grown) if m != n), None)
-            difference = mismatch(got[index], parts, layout.order, axis, tolerance)
+            difference = mismatch(got[index], parts, layout.order, axis, tolerance.of(value.name))
             found.append(
                 difference and replace(difference, why=f"{value.name!r}: {difference.why}")
             )

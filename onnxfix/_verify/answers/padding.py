@@ -79,12 +79,11 @@ def _values_ignore_length(exam: Exam, name: str) -> bool:
 
 
 def _compare_at(exam: Exam, sizes: Sizes) -> list[Comparison]:
-    runner, tolerance, baseline = exam.runner, exam.runner.tolerance, exam.baseline
+    runner, baseline = exam.runner, exam.baseline
     masks = {value.name for value in exam.sampler.inputs if exam.sampler.is_mask(value)}
     feed = exam.unmasked_feed(sizes, seed=1)
     got = exam.run(feed)
     padded = [runner.run(baseline.staged, _padded(exam, feed, masks, seed)) for seed in (2, 3, 4)]
-    strict = Tolerance(tolerance.rtol / 100, tolerance.atol, by_column=False)
     doubt, usable = None, []
     values = exam.analysis.model.graph.outputs
     for value, result, traced, *arrays in zip(values, got, baseline.outputs, *padded, strict=False):
@@ -92,6 +91,8 @@ def _compare_at(exam: Exam, sizes: Sizes) -> list[Comparison]:
             continue
         if not isinstance(result, np.ndarray) or result.ndim != arrays[0].ndim or not result.size:
             return []
+        tolerance = runner.tolerance.of(value.name)
+        strict = Tolerance(tolerance.rtol / 100, tolerance.atol, by_column=False)
         front = tuple(map(slice, result.shape))
         first, *others = (np.asarray(array[front]) for array in arrays)
         # An output that ignores the input altogether ignores the padding too.

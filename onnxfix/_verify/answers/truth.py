@@ -48,7 +48,7 @@ def telling(
     return frozenset(
         name
         for name, a, b, c in zip(names, got, want, other, strict=False)
-        if not (_is_blank(a) or _has_nan(a)) and varies(a, c, tolerance, largest_gap(a, b))
+        if not (_is_blank(a) or _has_nan(a)) and varies(a, c, tolerance.of(name), largest_gap(a, b))
     )
 
 

@@ -1,0 +1,44 @@
+"""Two names for axes that meet in a node are one axis."""
+
+import numpy as np
+import pytest
+
+import onnxfix
+from tests.helpers import assert_answers, codes, graph, run, weights
+
+A, B = weights(3, 8), weights(3, 8, seed=1)
+SHAPES = {"a": ["batch", 8], "b": ["batch_size", 8]}
+MEETINGS = [
+    "y = Add(a, b)",
+    "y = Mul(b, a)",
+    "y = Concat<axis=1>(a, b)",
+    "p = MatMul(b, w)  q = Relu(p)  y = Sub(a, q)",
+    "p = Reshape(a, cube)  q = Reshape(b, cube)  y = MatMul(p, q)",
+    "p = Unsqueeze(a, one)  q = Unsqueeze(b, two)  y = MatMul(p, q)",
+    'y = Einsum<equation="bi,bi->b">(a, b)',
+    "c = Less(a, b)  y = Where(c, a, b)",
+]
+
+
+def pair(body):
+    constants = {"w": weights(8, 8), "cube": [1, 2, 2, 2], "one": [1], "two": [2]}
+    return graph("float[1,8] a, float[1,8] b", body, **constants)
+
+
+@pytest.mark.parametrize("body", MEETINGS)
+def test_axes_that_meet_are_tied(body):
+    fixed, report = onnxfix.repair_with_report(model := pair(body), shapes=SHAPES)
+    alone = [run(model, {"a": A[[row]], "b": B[[row]]})[0] for row in range(3)]
+    assert_answers(fixed, {"a": A, "b": B}, [np.concatenate(alone)])
+    assert "related-axis" in codes(report, "note")
+
+
+@pytest.mark.parametrize(("first", "second"), [("batch", 1), (1, "batch_size"), (2, 2)])
+def test_declared_axes_and_larger_batches_are_tied_too(first, second):
+    model = graph(f"float[{first},8] a, float[{second},8] b", "y = Add(a, b)", "float[?,8] y")
+    assert_answers(onnxfix.repair(model, shapes=SHAPES), {"a": A, "b": B}, [A + B])
+
+
+def test_axes_that_the_graph_takes_apart_stay_apart():
+    fixed = onnxfix.repair(pair("t = Transpose(b)  y = MatMul(a, t)"), shapes=SHAPES)
+    assert_answers(fixed, {"a": A, "b": B[:2]}, [A @ B[:2].T])

@@ -1,0 +1,32 @@
+"""Exports with other weights are other models, however few elements differ."""
+
+import numpy as np
+import pytest
+
+import onnxfix
+from tests.helpers import evidence, graph, weights
+
+TABLE, MATRIX, VECTOR = weights(3000, 32), weights(32, 32), weights(32)
+
+
+def export(batch=1, seq=12, table=TABLE, w=MATRIX, gain=VECTOR, other=TABLE):
+    body = """e = Gather(table, ids)  h = Cast<to=1>(other)  o = Gather(h, ids)  a = Add(e, o)
+        t = Transpose(w)  m = MatMul(a, t)  n = LayerNormalization(m, gain)  y = Reshape(n, s)"""
+    stored = {"table": table, "w": w, "gain": gain, "other": other.astype(np.float16)}
+    return graph(f"int64[{batch},{seq}] ids", body, s=[batch, seq, 4, 8], **stored)
+
+
+@pytest.mark.parametrize("sizes", [{"seq": 19}, {"batch": 3}])
+@pytest.mark.parametrize(
+    ("name", "stored"), [("table", TABLE), ("other", TABLE), ("w", MATRIX), ("gain", VECTOR)]
+)
+def test_one_retrained_element_is_another_model(name, stored, sizes):
+    tuned = stored.copy()
+    tuned.flat[stored.size * 7 // 9] += 0.25
+    with pytest.raises(onnxfix.InputError, match=f"holds other weights .*'{name}'"):
+        onnxfix.repair(export(), also=[export(**sizes, **{name: tuned})])
+
+
+def test_equal_weights_are_one_model():
+    report = onnxfix.repair_with_report(export(), also=[export(seq=19)])[1]
+    assert set(evidence(report).values()) == {"verified"}
