@@ -17,7 +17,7 @@ from onnxfix._errors import InputError
 from onnxfix._graphs import dims_of
 from onnxfix._results import Finding
 from onnxfix._rewrite.edits import Guard
-from onnxfix._sizes.algebra import Kind, Symbol
+from onnxfix._sizes.algebra import Symbol
 from onnxfix._verify.final import not_verified
 from onnxfix.torch._arguments import Arguments
 from onnxfix.torch._assumptions import allows, assumed_by, breaking_values, holds
@@ -37,7 +37,7 @@ class Trials:
 
     answered: list[Trial]
     guards: list[Guard]  # the assumptions that the model must enforce
-    tried: list[Guard]  # those about int arguments beyond which a trial lies
+    tried: list[Guard]  # those beyond which a trial lies
     asked: list[Guard]  # the ends of the spec's own ranges, which are among the guards
 
     @classmethod
@@ -50,7 +50,7 @@ class Trials:
             elif (beyond := _trials_beyond(goal, first, guard)) is None:
                 guards.append(guard)
             elif beyond:
-                tried += [guard] if (guard.left - guard.right).has(Kind.DATA) else []
+                tried.append(guard)
                 answered += beyond
         for position, arguments in enumerate(examples):
             if arguments.tree != goal.example.tree or not goal.covers(arguments):
@@ -66,7 +66,7 @@ class Trials:
         return cls(answered, [*guards, *asked], tried, asked)
 
     def guarded(self) -> Trials:
-        """Return the trials for a model that stops where the assumptions about its ints end."""
+        """Return the trials for a model that stops wherever torch's assumptions end."""
         return replace(self, guards=[*self.guards, *self.tried], tried=[])
 
     def within_guards(self, inputs: Inputs) -> list[Trial]:

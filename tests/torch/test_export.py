@@ -213,12 +213,14 @@ def test_a_leak_that_cannot_be_recovered_raises(to_path, module_of, agrees, path
         kept.parent.rmdir()
 
 
-def test_a_branch_on_a_distant_size_raises(module_of, export, agrees, path):
-    module, args = module_of(lambda x: x * 2 if x.shape[1] > 300 else x + 1), (torch.randn(2, 9),)
-    with pytest.raises(onnxfix.RepairError, match="at seq=301, the result differs from the module"):
-        export(module, args, dynamic_shapes={"x": {1: Dim("seq")}})
-    assert not path.exists()
-    export(module, args, dynamic_shapes={"x": {1: Dim("seq", max=300)}})
+@pytest.mark.parametrize("beyond", [lambda x: x * 2, lambda x: x + 2])
+def test_a_branch_on_a_distant_size_becomes_a_limit(module_of, export, agrees, beyond):
+    module, args = (
+        module_of(lambda x: beyond(x) if x.shape[1] > 300 else x + 1),
+        (torch.randn(2, 9),),
+    )
+    report = export(module, args, dynamic_shapes={"x": {1: Dim("seq")}})
+    assert report.axes[0].limits.max == 300 and "untried-guard" in str(report)
     agrees(module, torch.randn(2, 300))
 
 
