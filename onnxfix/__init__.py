@@ -5,13 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 from onnxfix._errors import InputError, OnnxfixError
 from onnxfix._report import RepairError, Report
+from onnxfix._results import Axis, Finding, Limits
 
 if TYPE_CHECKING:
     from onnxfix._api import diagnose, repair, repair_file, repair_with_report
 
 __version__ = "0.2.0"
 __all__ = [
+    "Axis",
+    "Finding",
     "InputError",
+    "Limits",
     "OnnxfixError",
     "RepairError",
     "Report",

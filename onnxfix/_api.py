@@ -10,7 +10,8 @@ from typing_extensions import Unpack
 
 from onnxfix import _driver
 from onnxfix._errors import InputError
-from onnxfix._options import Keywords, Options
+from onnxfix._keywords import Keywords
+from onnxfix._options import DECLARED, Options
 from onnxfix._report import Report
 
 Path = str | os.PathLike[str]
@@ -29,7 +30,7 @@ def repair(model: Any, **options: Unpack[Keywords]) -> Any:
             same type back; or a path, which gives a `ModelProto`.
         **options: `shapes={"x": ["batch", 3, "16*h", 224]}` or `{"x": {0: "batch"}}` says what
             the inputs should accept. Without it, every axis that is declared dynamic is made to
-            work, and a static model gets a free batch. docs/reference.md lists the others.
+            work, and a static model gets a free batch. All the options are listed below.
 
     Raises:
         RepairError: The repair was refused. Its `report` names the nodes.
@@ -89,3 +90,9 @@ def check(
         model, options, check_only=True, progress=progress, outputs=outputs
     ) as result:
         return result.report
+
+
+if repair.__doc__ is not None:  # it is None under `python -OO`
+    repair.__doc__ += "\n    Options:\n" + "".join(
+        f"        {n}: {d.help}\n" for n, d in DECLARED.items()
+    )

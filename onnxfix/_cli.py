@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TextIO
 
 from onnxfix import __version__, _flags, _options
-from onnxfix._budget import Budget
 from onnxfix._errors import InputError, OnnxfixError, OptionError
+from onnxfix._options import DECLARED
 from onnxfix._progress import spinner
 from onnxfix._render import lines, plain
 from onnxfix._report import RepairError, Report
@@ -33,11 +33,7 @@ examples:
   onnxfix in.onnx --check
 
 exit status: 0 written (--check: no faults), 1 refused (--check: faults), 2 bad input"""
-LISTS = {
-    "ranges": ("--range", _flags.parse_range),
-    "traced": ("--traced", _flags.parse_traced),
-    "assume": ("--assume", _flags.parse_assume),
-}
+NUMBERS = {"N": int, "X": float, "S": float, "GIB": float}  # by their metavar
 
 
 class _Parser(argparse.ArgumentParser):
@@ -62,97 +58,36 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"onnxfix {__version__}")
 
-    add: Callable[..., Any] = parser.add_argument_group("what to repair").add_argument
+    groups = {
+        n: parser.add_argument_group(n)
+        for n in dict.fromkeys(d.group for d in DECLARED.values())
+        if n
+    }
+    add: Callable[..., Any] = groups[_options.WHAT].add_argument
     add("--check", action="store_true", help="report every fault and write no model")
-    add(
-        "--shape",
-        dest="shapes",
-        action="append",
-        metavar="NAME:D0,D1,...",
-        help="the shape an input should accept; each dim a number, a name, -1, 16*h or past+1",
-    )
-    add(
-        "--axis",
-        action="append",
-        metavar="PATTERN:INDEX=DIM",
-        help="set one axis of every input that matches, such as 'past_key_values.*:2=past'",
-    )
-    add(
-        "--also",
-        action="append",
-        metavar="FILE.onnx",
-        help="another export of the model, at other sizes; it answers questions, and checks",
-    )
-    add(
-        "--range",
-        dest="ranges",
-        action="append",
-        metavar="NAME=LO..HI",
-        help="the sizes that an axis takes; both ends are tried, and HI may be left out",
-    )
-    add(
-        "--traced",
-        action="append",
-        metavar="NAME=N",
-        help="the size at export, if the file does not show it",
-    )
-    add("--batch", metavar="NAME", help="the axis that is the batch, or none")
-    add(
-        "--assume",
-        action="append",
-        metavar="ID=CHOICE",
-        help="settle a question that the report lists",
-    )
-    add("--keep-static", action="store_true", help="do not free the batch of a static model")
-    add(
-        "--loop-batch",
-        action="store_true",
-        help="run what cannot be batched, such as NMS, once for each row",
-    )
-
-    add = parser.add_argument_group("deployment").add_argument
-    add("--batch-first", action="store_true", help="put the batch alone on every axis 0")
-    add("--portable", action="store_true", help="remove decidable Ifs, sequences and ZipMap")
-    add("--triton-config", metavar="FILE.pbtxt", help="write Triton's model configuration")
-    add("--ir-version", type=int, metavar="N", help="lower the IR version, for an older runtime")
-
-    add = parser.add_argument_group("checks").add_argument
-    add("--inputs", action="append", metavar="FILE.npz", help="an example of real inputs")
-    add("--expect", action="append", metavar="FILE.npz", help="the true outputs for each --inputs")
-    add("--require", choices=["verified"], help="refuse if an axis would be only inferred")
-    add("--custom-ops", action="append", metavar="LIB", help="load a library of custom operators")
-    add("--no-verify", dest="verify", action="store_false", help="run nothing")
-    add("--rtol", type=float, metavar="X", help="relative tolerance (0.001; up to 0.03 in float16)")
-    add("--atol", type=float, metavar="X", help="absolute tolerance (rtol times a column's spread)")
-
-    add = parser.add_argument_group("limits").add_argument
-    add("--max-nodes", type=int, metavar="N", help=f"nodes in the model ({Budget.max_nodes})")
-    add(
-        "--max-depth",
-        type=int,
-        metavar="N",
-        help=f"nested bodies and functions ({Budget.max_depth})",
-    )
-    add("--max-seconds", type=float, metavar="S", help=f"time in all ({Budget.max_seconds:g})")
-    add(
-        "--check-seconds",
-        type=float,
-        metavar="S",
-        help=f"time for one run ({Budget.check_seconds:g})",
-    )
-    add(
-        "--check-memory",
-        type=float,
-        metavar="GIB",
-        help=f"memory for one run ({Budget.check_memory:g})",
-    )
-
-    add = parser.add_argument_group("output").add_argument
+    for name, declared in DECLARED.items():
+        if declared.group is not None:
+            groups[declared.group].add_argument(_flags.flag_of(name), dest=name, **_settings(name))
+    add = groups[_options.OUTPUT].add_argument
     add("--report", metavar="FILE.json", help="also write the report as JSON; - is standard output")
-    add("--html", metavar="FILE.html", help="also write the report as a page, with pictures")
     add("-q", "--quiet", action="store_true", help="print only refusals and errors")
     add("-v", "--verbose", action="store_true", help="list every finding and pass")
     return parser
+
+
+def _settings(name: str) -> dict[str, Any]:
+    """Return what argparse needs to know of an option."""
+    declared, default = DECLARED[name], getattr(_options.Options(), name)
+    if default is True:
+        return {"action": "store_false", "help": "run nothing"}
+    if default is False:
+        return {"action": "store_true", "help": declared.help}
+    return {
+        "action": "append" if isinstance(default, dict | tuple) else "store",
+        "type": NUMBERS.get(declared.metavar or "", str),
+        "metavar": declared.metavar,
+        "help": declared.help + (f" ({default})" if isinstance(default, int | float) else ""),
+    }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -202,12 +137,9 @@ def _optional(stream: TextIO, missed: str = "") -> Iterator[None]:
 def _read_options(arguments: argparse.Namespace) -> _options.Options:
     if arguments.check == (arguments.destination is not None):
         raise InputError("give either OUT, to repair the model, or --check (see onnxfix --help)")
-    keywords = {n: v for n, v in vars(arguments).items() if n in _options.Keywords.__annotations__}
-    for name, (flag, parse) in LISTS.items():
-        keywords[name] = _flags.collect(flag, map(parse, keywords[name] or ()))
-    shapes = (pair for text in arguments.shapes or () for pair in _flags.parse_shapes(text))
-    keywords["shapes"] = _flags.collect("--shape", shapes)
-    keywords["axis"] = _flags.parse_axes(arguments.axis or ())
+    keywords = {name: value for name, value in vars(arguments).items() if name in DECLARED}
+    for name, parse in _flags.PARSERS.items():
+        keywords[name] = parse(keywords[name] or ())
     return _options.Options.of(keywords)
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from onnxfix._errors import InputError
 from onnxfix._options import (
     ANY,
+    DECLARED,
     NUMBER,
     ONLY_INPUT,
     DimSpec,
@@ -96,6 +98,20 @@ def collect(flag: str, pairs: Iterable[tuple[K, T]]) -> dict[K, T]:
     return found
 
 
+def flag_of(name: str) -> str:
+    return DECLARED[name].flag or "--" + name.replace("_", "-")
+
+
+# The options that are dicts, each with the function that makes one from the flag's arguments.
+PARSERS: dict[str, Callable[[Iterable[str]], Mapping[str, Any]]] = {
+    "shapes": lambda texts: collect("--shape", itertools.chain(*map(parse_shapes, texts))),
+    "axis": parse_axes,
+    "ranges": lambda texts: collect("--range", map(parse_range, texts)),
+    "traced": lambda texts: collect("--traced", map(parse_traced, texts)),
+    "assume": lambda texts: collect("--assume", map(parse_assume, texts)),
+}
+
+
 def spell_dim(dim: object) -> DimSpec:
     """The dim as `--shape` takes it. A name such as `batch size` is left to the file."""
     try:
@@ -116,7 +132,7 @@ def pasteable(**keywords: Any) -> str:
 
 
 def _words(name: str, value: Any) -> Iterator[str]:
-    flag = "--" + {"shapes": "shape", "ranges": "range"}.get(name, name).replace("_", "-")
+    flag = flag_of(name)
     if value is True:
         yield flag
         return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import math
 import numbers
@@ -9,14 +10,15 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, TypedDict
+from typing import Any
 
 from onnxfix._budget import Budget
 from onnxfix._errors import InputError, OptionError
 
 DimSpec = int | str | None  # None, -1 and "?" leave the name of a free axis to onnxfix
 ShapeSpec = Sequence[DimSpec] | Mapping[int, DimSpec]
-Arrays = Mapping[str, Any] | str | os.PathLike[str]
+Path = str | os.PathLike[str]
+Arrays = Mapping[str, Any] | Path
 Range = tuple[int, int | None]  # None leaves the upper end open
 Reference = Callable[[dict[str, Any]], Any]
 
@@ -25,39 +27,6 @@ ONLY_INPUT = ""  # in place of its name
 ANY = "?"
 NUMBER = r"[0-9]{1,18}"
 _NAME = r"[^\W\d][\w.]*"
-
-
-class Keywords(TypedDict, total=False):
-    """The keyword arguments of `repair`; docs/reference.md explains each."""
-
-    shapes: Mapping[str, ShapeSpec] | Sequence[DimSpec] | None
-    axis: Mapping[str, Mapping[int, DimSpec]] | None
-    also: Sequence[Any] | None
-    ranges: Mapping[str, Range] | None
-    traced: Mapping[str, int] | None
-    batch: str | None
-    assume: Mapping[str, str] | None
-    require: Literal["verified"] | None
-    keep_static: bool
-    loop_batch: bool
-    batch_first: bool
-    portable: bool
-    triton_config: str | os.PathLike[str] | None
-    html: str | os.PathLike[str] | None
-    inputs: Arrays | Sequence[Arrays] | None
-    expect: Arrays | Sequence[Arrays] | None
-    reference: Reference | None
-    verify: bool
-    rtol: float | None
-    atol: float | None
-    custom_ops: Sequence[str | os.PathLike[str]] | None
-    ir_version: int | None
-    rules: Iterable[Any] | None
-    max_nodes: int
-    max_depth: int
-    max_seconds: float
-    check_seconds: float
-    check_memory: float
 
 
 @dataclass(frozen=True)
@@ -72,34 +41,97 @@ class Multiple:
 
 
 @dataclass(frozen=True)
-class Options:
-    """Checked options. What can only be checked against a model is checked in `request`."""
+class Declaration:
+    """How an option is described, and how the command line takes it."""
 
-    shapes: Mapping[str, ShapeSpec] = field(default_factory=dict)
-    axis: Mapping[str, Mapping[int, DimSpec]] = field(default_factory=dict)  # by pattern
-    also: Sequence[Any] = ()  # other exports of the model
-    ranges: Mapping[str, Range] = field(default_factory=dict)
-    traced: Mapping[str, int] = field(default_factory=dict)
-    batch: str | None = None
-    assume: Mapping[str, str] = field(default_factory=dict)
-    require: str | None = None
-    keep_static: bool = False
-    loop_batch: bool = False
-    batch_first: bool = False
-    portable: bool = False
-    triton_config: str | os.PathLike[str] | None = None
-    html: str | os.PathLike[str] | None = None
-    inputs: Arrays | Sequence[Arrays] | None = None
-    expect: Arrays | Sequence[Arrays] | None = None
-    reference: Reference | None = None
-    verify: bool = True
-    rtol: float | None = None
-    atol: float | None = None
-    custom_ops: Sequence[str | os.PathLike[str]] = ()
-    ir_version: int | None = None
-    rules: Iterable[Any] = ()  # of onnxscript's rewriter
-    budget: Budget = field(default_factory=Budget)
-    # The rest are no keywords.
+    group: str | None  # of `--help`; None for an option that only Python has
+    help: str
+    metavar: str | None = None  # None for a switch
+    flag: str | None = None  # if it is not the option's own name
+
+
+def _option(default: Any, *declaration: Any, **more: Any) -> Any:
+    """Return the field of an option. One whose default is a dict or a tuple may be repeated."""
+    metadata = {"declaration": Declaration(*declaration, **more)}
+    return field(default_factory=lambda: copy.copy(default), metadata=metadata)
+
+
+WHAT, DEPLOYMENT, CHECKS, LIMITS, OUTPUT = (
+    "what to repair",
+    "deployment",
+    "checks",
+    "limits",
+    "output",
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    """Every option, from which the command's flags and the functions' help are made.
+
+    What can only be checked against a model is checked in `request`.
+    """
+
+    shapes: Mapping[str, ShapeSpec] = _option(
+        {},
+        WHAT,
+        "the shape an input should accept; each dim a number, a name, -1, 16*h or past+1",
+        "NAME:D0,D1,...",
+        "--shape",
+    )
+    axis: Mapping[str, Mapping[int, DimSpec]] = _option(
+        {},
+        WHAT,
+        "set one axis of every input that matches, such as 'past_key_values.*:2=past'",
+        "PATTERN:INDEX=DIM",
+    )
+    also: Sequence[Any] = _option(
+        (), WHAT, "another export of the model, at other sizes", "FILE.onnx"
+    )
+    ranges: Mapping[str, Range] = _option(
+        {}, WHAT, "the sizes that an axis takes; HI may be left out", "NAME=LO..HI", "--range"
+    )
+    traced: Mapping[str, int] = _option(
+        {}, WHAT, "the size at export, if the file does not show it", "NAME=N"
+    )
+    batch: str | None = _option(None, WHAT, "the axis that is the batch, or none", "NAME")
+    assume: Mapping[str, str] = _option(
+        {}, WHAT, "settle a question that the report lists", "ID=CHOICE"
+    )
+    keep_static: bool = _option(False, WHAT, "do not free the batch of a static model")
+    loop_batch: bool = _option(False, WHAT, "run what cannot be batched, such as NMS, in a Loop")
+    rules: Sequence[Any] = _option((), None, "your own rules for onnxscript's rewriter")
+    batch_first: bool = _option(False, DEPLOYMENT, "put the batch alone on every axis 0")
+    portable: bool = _option(False, DEPLOYMENT, "remove decidable Ifs, sequences and ZipMap")
+    triton_config: Path | None = _option(
+        None, DEPLOYMENT, "write Triton's model configuration", "FILE.pbtxt"
+    )
+    ir_version: int | None = _option(
+        None, DEPLOYMENT, "lower the IR version, for an older runtime", "N"
+    )
+    inputs: Arrays | Sequence[Arrays] = _option((), CHECKS, "an example of real inputs", "FILE.npz")
+    expect: Arrays | Sequence[Arrays] = _option(
+        (), CHECKS, "the true outputs for each example", "FILE.npz"
+    )
+    reference: Reference | None = _option(None, None, "a function from inputs to true outputs")
+    require: str | None = _option(None, CHECKS, "refuse what would be only inferred", "verified")
+    custom_ops: Sequence[Path] = _option((), CHECKS, "load a library of custom operators", "LIB")
+    verify: bool = _option(True, CHECKS, "whether to run the checks", flag="--no-verify")
+    rtol: float | None = _option(
+        None, CHECKS, "relative tolerance (0.001; up to 0.03 in float16)", "X"
+    )
+    atol: float | None = _option(
+        None, CHECKS, "absolute tolerance (rtol times a column's spread)", "X"
+    )
+    max_nodes: int = _option(Budget.max_nodes, LIMITS, "nodes in the model", "N")
+    max_depth: int = _option(Budget.max_depth, LIMITS, "nested bodies and functions", "N")
+    max_seconds: float = _option(Budget.max_seconds, LIMITS, "time in all", "S")
+    check_seconds: float = _option(Budget.check_seconds, LIMITS, "time for one run", "S")
+    check_memory: float = _option(Budget.check_memory, LIMITS, "memory for one run", "GIB")
+    html: Path | None = _option(
+        None, OUTPUT, "also write the report as a page, with pictures", "FILE.html"
+    )
+    # The rest are no keywords. Most of them serve `onnxfix.torch`.
     reference_name: str = "the reference"  # in the report
     expect_name: str = "the expected outputs"
     sets_noise: bool = False  # the reference and `expect` draw their noise as the checks do
@@ -111,15 +143,11 @@ class Options:
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Options:
+        """Return the options for a caller's keywords. A lone item stands for a list of one."""
         for name in keywords:
-            if name not in Keywords.__annotations__:
-                raise TypeError(unknown("option", name, Keywords.__annotations__))
+            if name not in DECLARED:
+                raise TypeError(unknown("option", name, DECLARED))
         given = {name: value for name, value in keywords.items() if value is not None}
-        limits = {f.name: given.pop(f.name) for f in fields(Budget) if f.name in given}
-        for name, value in limits.items():
-            _check_option(
-                name, isinstance(value, numbers.Real) and float(value) > 0, "must be above 0"
-            )
         shapes = given.get("shapes")
         if isinstance(shapes, list | tuple) and all(isinstance(d, DimSpec) for d in shapes):
             given["shapes"] = {ONLY_INPUT: shapes}
@@ -127,9 +155,19 @@ class Options:
             given["custom_ops"] = [given["custom_ops"]]
         if not isinstance(given.get("also", ()), list | tuple):
             given["also"] = [given["also"]]
-        return cls(**given, budget=Budget(**limits))
+        rules = given.get("rules", ())
+        is_lone = hasattr(rules, "apply_to_model") or not isinstance(rules, Iterable)
+        given["rules"] = [rules] if is_lone else list(rules)
+        return cls(**given)
+
+    @property
+    def budget(self) -> Budget:
+        return Budget(**{limit.name: getattr(self, limit.name) for limit in fields(Budget)})
 
     def __post_init__(self) -> None:
+        for name, limit in vars(self.budget).items():
+            is_positive = isinstance(limit, numbers.Real) and float(limit) > 0
+            _check_option(name, is_positive, "must be above 0")
         for name in ("shapes", "axis", "ranges", "traced", "assume"):
             _check_option(name, isinstance(getattr(self, name), Mapping), "must be a dict, by name")
         by_index = all(
@@ -153,7 +191,7 @@ class Options:
         _check_option(
             "also", self.verify or not self.also, "runs the exports, so it needs the checks"
         )
-        paired = self.expect is None or self.inputs is not None
+        paired = self.expect == () or self.inputs != ()
         _check_option("expect", paired, "needs the inputs it is for")
         _check(self.reference is None or callable(self.reference), "reference must be a function")
         paths = isinstance(self.custom_ops, Sequence) and all(
@@ -166,6 +204,11 @@ class Options:
         version = self.ir_version
         known = version is None or (is_size(version) and version >= 3)
         _check_option("ir_version", known, "starts at 3")
+
+
+DECLARED: dict[str, Declaration] = {
+    f.name: f.metadata["declaration"] for f in fields(Options) if f.metadata
+}
 
 
 def _check(condition: bool, message: str) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
 
-from onnxfix._results import Axis, Finding, PassRun, Results, listed
+from onnxfix._results import Axis, Finding, Limits, PassRun, Results, listed
 
 Line = list[tuple[str, str]]
 STYLES = {
@@ -48,6 +49,7 @@ def _lines(report: Results, verbose: bool) -> Iterator[Line]:
         for group in groups.values():
             yield from _finding(group, verbose)
     if verbose:
+        yield from ([(f"  {'attempt':9} ", "dim"), (text, "")] for text in report.attempts)
         yield from map(_pass, report.passes)
     if report.axes and report.outcome == "faulty":
         yield [("After a repair:", "bold")]
@@ -130,7 +132,7 @@ def _finding(group: list[Finding], verbose: bool) -> Iterator[Line]:
 
 
 def _pass(run: PassRun) -> Line:
-    against = f"checked against {run.checked_against}" if run.checked_against else "not checked"
+    against = f"checked against {run.checked_against}" if run.checked_against else "not compared"
     return [
         (f"  {'pass':9} ", "dim"),
         (f"{run.name}: {against}{', and rolled back' * (not run.kept)}", ""),
@@ -139,9 +141,12 @@ def _pass(run: PassRun) -> Line:
 
 def axis_line(axis: Axis) -> Line:
     name = axis.name + (" (the batch)" if axis.batch and axis.name != "batch" else "")
+    sizes = str(axis.limits)
+    if axis.verified_up_to is not None and axis.verified_up_to < (axis.limits.max or math.inf):
+        sizes = f"up to {axis.verified_up_to}" + ("" if axis.limits == Limits() else f" ({sizes})")
     return [
         (f"  {axis.evidence:9} ", STYLES[axis.evidence]),
-        ("; ".join([f"{name}: {axis.limits}", *_evidence(axis)]), ""),
+        ("; ".join([f"{name}: {sizes}", *_evidence(axis)]), ""),
     ]
 
 
@@ -159,6 +164,6 @@ def _evidence(axis: Axis) -> Iterator[str]:
     else:
         yield f"runs at {sizes(axis.tried)} with the predicted shapes"
     if axis.evidence == "inferred":
-        yield axis.reason or "no independent answer covers it"
+        yield axis.reason or "no independent output covers it"
     if axis.untried:
         yield f"not tried at {sizes(axis.untried)}, for the budget"

@@ -9,6 +9,9 @@ from typing import Any, Literal
 Status = Literal["fixed", "found", "refused", "suspect", "assumed", "note"]
 Evidence = Literal["verified", "inferred", "unchecked"]
 Outcome = Literal["repaired", "unchanged", "refused", "faulty"]
+# What a pass was compared with: the model before it in ONNX Runtime, the same in ONNX's reference
+# evaluator, only the values upstream of the change, or nothing.
+Oracle = Literal["runtime", "reference-evaluator", "upstream", "none"]
 Dims = tuple[int | str | None, ...]
 
 
@@ -70,6 +73,7 @@ class Axis:
     untried: tuple[int, ...] = ()  # the ends of its range that the budget did not allow
     reason: str | None = None  # why it is only inferred
     range: tuple[int, int | None] | None = None  # as it was asked for
+    verified_up_to: int | None = None  # None for a batch, and where the axis is not verified
 
     def accepts(self, size: int) -> bool:
         return self.limits.accepts(size)
@@ -82,6 +86,7 @@ class PassRun:
     name: str
     checked_against: str | None  # None if nothing was run
     kept: bool = True  # False if it was rolled back
+    oracle: Oracle | None = None  # None in a report of release 0.2 or earlier
 
 
 @dataclass(frozen=True)
@@ -97,6 +102,7 @@ class Results:
     passes: tuple[PassRun, ...] = ()
     keywords: dict[str, Any] = field(default_factory=dict)  # the suggestion, for `repair`
     trtexec: tuple[str, ...] = ()  # its flags for the ranges that were asked for
+    attempts: tuple[str, ...] = ()  # what was tried, and how each attempt ended
 
     @property
     def faults(self) -> tuple[Finding, ...]:

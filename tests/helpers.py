@@ -171,3 +171,11 @@ def refusal(model, **options):
     finding = next(f for f in caught.value.report.findings if f.status == "refused")
     assert finding.node and finding.advice
     return finding, caught.value.report
+
+
+def assert_rows(fixed, original, axis=0):
+    arrays = feed(fixed, batch=3)
+    rows = [run(original, {n: a.take([k], axis) for n, a in arrays.items()}) for k in range(3)]
+    assert_answers(
+        fixed, arrays, [np.concatenate(parts, axis) for parts in zip(*rows, strict=True)]
+    )

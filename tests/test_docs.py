@@ -53,5 +53,5 @@ def test_every_option_is_in_the_reference():
     reference = text(ROOT / "docs" / "reference.md")
     flags = set(re.findall(r"--[a-z-]+", _cli._parser().format_help())) - {"--help"}
     assert [flag for flag in flags if flag not in reference] == []
-    names = _options.Keywords.__annotations__
+    names = _options.DECLARED
     assert [n for n in names if n not in reference and n.replace("_", "-") not in reference] == []

@@ -21,8 +21,7 @@ def test_a_batch_of_independent_rows_is_freed_and_verified(tmp_path):
     independent = [case for case in found if case["independent"]]
     assert len(independent) > PROGRAMS // 2
     assert [case for case in independent if case["verdict"] != "right"] == []
-    unverified = [case for case in independent if case["evidence"] != "verified"]
-    assert [case for case in unverified if "may hold the batch size" not in case["details"]] == []
+    assert sum(case["evidence"] == "verified" for case in independent) >= 0.8 * len(independent)
     assert [case for case in found if case["verdict"] not in ("right", "refused")] == []
 
 

@@ -12,6 +12,7 @@ LAYERS = [
     "_rewrite",
     "_shapes",
     "_passes",
+    "_idioms",
     "_verify",
     "_exports",
     "_deploy",

@@ -1,10 +1,12 @@
 """Repairing a traced program and judging the result against the program itself."""
 
 import functools
+import math
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx
 
 import onnxfix
@@ -15,7 +17,16 @@ from .export import build
 from .program import Program
 
 MODES = ("batch", "all", "exports")
-VERDICTS = ("right", "limited", "refused", "broken", "crash", "wrong", "misverified")
+VERDICTS = (
+    "right",
+    "limited",
+    "other layout",
+    "refused",
+    "broken",
+    "crash",
+    "wrong",
+    "misverified",
+)
 
 
 @dataclass(frozen=True)
@@ -48,11 +59,12 @@ def trial(program: Program, model: onnx.ModelProto, mode: str) -> Outcome:
         return Outcome("crash", "-", reason, details=traceback.format_exc())
     axes = {_program_axis(program, axis.name): axis for axis in report.axes}
     verified = [name for name, axis in axes.items() if axis.evidence == "verified"]
-    # Each verified axis answers for itself, so these sizes move nothing else.
+    # Each verified axis answers for itself, as far as it is verified.
+    tops = {name: axes[name].verified_up_to or math.inf for name in verified}
     vouched = [
         s
         for s in (*ask.sizes, *program.other_sizes(verified))
-        if all(s[n] == program.traced[n] or n in verified for n in s)
+        if all(s[n] == program.traced[n] or s[n] <= tops.get(n, 0) for n in s)
     ]
 
     def probes(sizes: list[Sizes]) -> list[tuple[Sizes, bool]]:
@@ -90,10 +102,10 @@ def judge(
         expected = runtime.run(source, feed)
         for optimise in (False, True):
             try:
-                verdict = "wrong"
-                reason = runtime.difference(
-                    runtime.call(session(optimise), feed), expected, program.mixed is not None
-                )
+                got = runtime.call(session(optimise), feed)
+                reason = runtime.difference(got, expected, program.mixed is not None)
+                is_moved = reason and sizes[BATCH] > 1 and _has_other_layout(got, expected, sizes)
+                verdict = "other layout" if is_moved else "wrong"
             except Exception as error:
                 verdict, reason = "broken" if accepted else "limited", _brief(error)
             if reason is None:
@@ -104,6 +116,22 @@ def judge(
                 found.append((verdict, f"at {sizes}, with runtime optimisation: {reason}"))
             break
     return max(found, key=lambda item: VERDICTS.index(item[0]))
+
+
+def _has_other_layout(got: runtime.Arrays, expected: runtime.Arrays, sizes: Sizes) -> bool:
+    """Whether each output has the true values, with only the batch in another place."""
+    rows = sizes[BATCH]
+
+    def by_sample(array: np.ndarray) -> list[np.ndarray]:
+        count = array.size // rows if array.size % rows == 0 else 0
+        blocks = (n for n in range(1, count + 1) if count % n == 0)
+        return [array.ravel(), *(array.reshape(n, rows, -1).swapaxes(0, 1).ravel() for n in blocks)]
+
+    return all(
+        a.size == b.size
+        and any(np.allclose(x, y, 1e-3, 1e-4) for x in by_sample(a) for y in by_sample(b))
+        for a, b in ((got[name], array) for name, array in expected.items())
+    )
 
 
 def _survives_optimisation(

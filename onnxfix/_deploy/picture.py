@@ -36,7 +36,7 @@ class Step:
 
 def _analysed(model: ir.Model, request: Request) -> ShapeAnalysis:
     name_everything(model := model.clone())
-    sized = request.with_axes(stand_in=dict.fromkeys(request.axes, STAND_IN))
+    sized = request.with_axes(size_hint=dict.fromkeys(request.axes, STAND_IN))
     return analyse(model, Reading(sized.bind()))
 
 

@@ -9,9 +9,10 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnxfix._driver.layouts import is_lone_image
-from onnxfix._driver.search import Delivery, Search
+from onnxfix._driver.search import Delivery, Failure, Search, Start, mixing_nodes
+from onnxfix._driver.suggestion import suggest
 from onnxfix._families import RECURRENT
-from onnxfix._findings import NoVerdictError, RefusalError
+from onnxfix._findings import NoVerdictError, SuspectError
 from onnxfix._graphs import real_inputs
 from onnxfix._options import Multiple
 from onnxfix._results import Finding
@@ -21,47 +22,49 @@ from onnxfix._shapes.roles import state_axes
 NAME = "batch"
 
 
-def free(search: Search, check_only: bool) -> Delivery | Finding:
-    """Free the batch. Nobody asked for that, so a failure is only a note."""
-    node, why, advice = None, "no axis holds independent rows", None
-    for request in _candidates(search):
-        if check_only:
-            message = f"the batch is fixed at {request.sizes[NAME]}"
-            return Finding("fixed-batch", None, "note", message, advice="a repair frees it")
-        try:
-            return search.deliver(request)
-        except NoVerdictError:
-            raise
-        except RefusalError as refusal:
-            node, why = refusal.findings[0].node, refusal.findings[0].message
-            advice = refusal.findings[0].advice if refusal.findings[0].id else None
-            advice = "--loop-batch frees it" if "loop_batch" in search.suggest(request) else advice
+def free(search: Search, start: Start, check_only: bool) -> Delivery | Failure | Finding:
+    """Free the batch. Nobody asked for that, so a refusal is only a note."""
+    if not (requests := list(_candidates(start))):
+        return _stays_fixed(None, "no axis holds independent rows")
+    if check_only:
+        message = f"the batch is fixed at {requests[0].sizes[NAME]}"
+        return Finding("fixed-batch", None, "note", message, advice="a repair frees it")
+    result = search.run(start, requests)
+    if isinstance(result, Delivery) or isinstance(result.refusal, NoVerdictError | SuspectError):
+        return result
+    first = result.refusal.findings[0]
+    if "loop_batch" in suggest(search, result):
+        return _stays_fixed(first.node, first.message, "--loop-batch frees it")
+    return _stays_fixed(first.node, first.message, first.advice if first.id else None)
+
+
+def _stays_fixed(node: str | None, why: str, advice: str | None = None) -> Finding:
     return Finding("fixed-batch", node, "note", f"the batch stays fixed: {why}", advice=advice)
 
 
-def _candidates(search: Search) -> Iterator[Request]:
+def _candidates(start: Start) -> Iterator[Request]:
     """Axis 0, or axis 1 where rows along axis 0 mix and those along axis 1 do not."""
     values = [
-        v for v in real_inputs(search.start.model) if isinstance(v.type, ir.TensorType) and v.shape
+        v for v in real_inputs(start.loop.model) if isinstance(v.type, ir.TensorType) and v.shape
     ]
     if not values or any(map(is_lone_image, values)):
         return
     states = {}
-    if any(node.op_type in RECURRENT for node in search.start.model.graph.all_nodes()):
-        states = state_axes(search.start.job.analyse(search.start.model, search.survey.request))
+    if any(node.op_type in RECURRENT for node in start.loop.model.graph.all_nodes()):
+        states = state_axes(start.loop.job.analyse(start.loop.model, start.survey.request))
     lead = max(values, key=lambda value: (value not in states, min(len(value.shape or ()), 2)))
-    terms = search.survey.request.inputs[lead.name or ""] or ()
-    if not isinstance(terms[0], int) or NAME in search.survey.request.axes:
+    terms = start.survey.request.inputs[lead.name or ""] or ()
+    if not isinstance(terms[0], int) or NAME in start.survey.request.axes:
         return
-    batched = functools.partial(_with_batch, search.survey.request, states, lead)
+    batched = functools.partial(_with_batch, start.survey.request, states, lead)
     first = batched(values, 0)
-    mixers = search.mixers(first)
-    if mixers and len(terms) > 2 and isinstance(terms[1], int):
+    mixing = mixing_nodes(start.loop, first)
+    if mixing and len(terms) > 2 and isinstance(terms[1], int):
         second = batched(values, 1)
-        if not search.mixers(second):
+        if not mixing_nodes(start.loop, second):
             yield second
     # Statistics over a batch leave it a batch. Any other mixing means that it is none.
-    if all(node.op_type.startswith(("Reduce", "BatchNorm")) for node in mixers):
+    if all(node.op_type.startswith(("Reduce", "BatchNorm")) for node in mixing):
         yield first
         vectors = [value for value in values if value is not lead and len(value.shape or ()) == 1]
         if any(value.name in first.batch_axes for value in vectors):  # they may be settings

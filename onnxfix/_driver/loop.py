@@ -10,10 +10,12 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxfix._findings import Choices, RefusalError, unwritten
+from onnxfix import _idioms
+from onnxfix._findings import RefusalError, unwritten
 from onnxfix._graphs import last_node
-from onnxfix._passes import PASSES, Stage, opset
+from onnxfix._passes import PASSES, Stage
 from onnxfix._passes.base import Context, Goal, Pass
+from onnxfix._passes.validity import opset
 from onnxfix._results import Finding, PassRun
 from onnxfix._rewrite import apply
 from onnxfix._rewrite.edits import Guard, Rewrite
@@ -21,6 +23,7 @@ from onnxfix._rewrite.emit import UnreadableSizeError
 from onnxfix._rewrite.saved_shapes import stripped
 from onnxfix._rewrite.tidy import name_everything
 from onnxfix._shapes.analysis import ShapeAnalysis
+from onnxfix._shapes.guesses import Choices, Guess
 from onnxfix._shapes.request import Request
 from onnxfix._shapes.walk import Recogniser
 from onnxfix._verify import expressions
@@ -29,6 +32,9 @@ from onnxfix._verify.failures import check_failed, refusal_for
 from onnxfix._verify.job import Job
 
 Check = Callable[[ir.Model], Verdict]
+SIZE_PASSES = (*PASSES[Stage.SIZES], *_idioms.PASSES)
+RECOGNISERS = (*_idioms.RECOGNISERS, *(one.recognise for one in SIZE_PASSES if one.recognise))
+MADE_TO_RUN = "the model as it was made to run"  # in place of an original that gives no outputs
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,26 @@ class Plan:
 
     rewrites: list[tuple[Pass, Rewrite]]
     findings: list[Finding]
+    guesses: list[Guess]
+    analysis: ShapeAnalysis | None  # if the passes shared one
+
+    def refusal(self, runs: Sequence[PassRun]) -> RefusalError:
+        """Return the error for a plan with refusals, of the type that its passes give them."""
+        refusing = (
+            one for one, own in self.rewrites if any(f.status == "refused" for f in own.findings)
+        )
+        kind = next(
+            (one.refusal for one in refusing if one.refusal is not RefusalError), RefusalError
+        )
+        error = kind([*self.refusals, *unwritten(self.fixes)], runs)
+        if (analysis := self.analysis) is not None:
+            asked, names = (
+                {g.id: g.axes for g in self.guesses},
+                {f.node: f.id for f in self.refusals},
+            )
+            nodes = (node for node in analysis.nodes if node.name in names)
+            error.axes = [asked.get(names[node.name]) or analysis.axes_at(node) for node in nodes]
+        return error
 
     @property
     def refusals(self) -> list[Finding]:
@@ -71,11 +97,13 @@ class PassLoop:
     model: ir.Model
     baseline: BaselineRun | None = None
     findings: list[Finding] = field(default_factory=list)
+    guesses: list[Guess] = field(default_factory=list)
     guards: list[Guard] = field(default_factory=list)
     runs: list[PassRun] = field(default_factory=list)
     labels: set[str] = field(default_factory=set)  # given to nodes that had no name
     edited: bool = False  # whether a node has changed
     trusted: bool = True  # False once a pass changed values: the original is no answer then
+    uncompared: list[str] = field(default_factory=list)  # passes whose changes had no oracle
     _waiting: list[_Step] = field(default_factory=list)
 
     def fork(self, **goal: Any) -> PassLoop:
@@ -84,7 +112,9 @@ class PassLoop:
             self,
             goal=replace(self.goal, **goal),
             findings=[],
+            guesses=list(self.guesses),
             guards=[],
+            uncompared=list(self.uncompared),
             runs=list(self.runs),
             edited=False,
             _waiting=list(self._waiting),
@@ -101,9 +131,11 @@ class PassLoop:
 
     def run(self, stage: Stage, request: Request | None = None) -> None:
         """Run the passes of a stage. They see the axes of `request`, or else those of the goal."""
-        passes = PASSES[stage]
-        for group in [passes] if stage is Stage.SIZES else ([one] for one in passes):
-            self.apply(group, request, repairing=stage is Stage.SIZES)
+        if stage is Stage.SIZES:
+            self.apply(SIZE_PASSES, request, repairing=True)
+            return
+        for one in PASSES[stage]:
+            self.apply([one], request)
 
     def apply(
         self,
@@ -118,18 +150,19 @@ class PassLoop:
         """
         plan = self.plan(passes, request, repairing)
         if plan.refusals:
-            raise RefusalError([*plan.refusals, *unwritten(plan.fixes)], self.runs)
+            self.guesses += plan.guesses
+            raise plan.refusal(self.runs)
         steps = self._steps(plan)
-        if (needed := max((step.opset for step in steps), default=0)) > self.model.opset_imports[
-            ""
-        ]:
+        needed = max((step.opset for step in steps), default=0)
+        if needed > self.model.opset_imports[""]:
             self.apply([opset.raising_to(needed)])
             return self.apply(passes, request, repairing, check)
         for step in steps:
             self._check(step, check)
             self.model = step.after
             self.edited |= step.pass_.changes_nodes
-            self.trusted &= step.pass_.preserves_values
+            self.trusted &= step.pass_.oracle != "upstream"
+        self.guesses += plan.guesses
         self.guards += [guard for _, rewrite in plan.rewrites for guard in rewrite.guards]
         self.findings += [f for f in plan.findings if f.status != "note" or f not in self.findings]
         return None
@@ -138,11 +171,8 @@ class PassLoop:
         self, passes: Sequence[Pass], request: Request | None = None, repairing: bool = False
     ) -> Plan:
         """With `repairing`, the analysis takes each number that could be a size as an unknown."""
-        model, seen, choices = (
-            self.model,
-            request or self.goal.request,
-            Choices(self.goal.options.assume),
-        )
+        model, seen = self.model, request or self.goal.request
+        choices = Choices(self.goal.options.assume)
         shared = self.analyse_for_repair(seen, choices) if repairing else None
 
         def analyse(recognisers: Sequence[Recogniser]) -> ShapeAnalysis:
@@ -154,28 +184,39 @@ class PassLoop:
         context = Context(
             model, self.goal, choices, self.guards, analyse, for_repair, evaluate, compute
         )
-        rewrites = [(one, one.plan(context)) for one in passes]
-        findings = [finding for _, rewrite in rewrites for finding in rewrite.findings]
-        return Plan(rewrites, [*findings, *choices.findings.values()])
+        rewrites: list[Rewrite] = []
+        for one in passes:
+            rewrites.append(one.plan(replace(context, earlier=tuple(rewrites))))
+        findings = [
+            *(f for rewrite in rewrites for f in rewrite.findings),
+            *choices.findings.values(),
+        ]
+        guesses = list(choices.guesses.values())
+        if shared is not None:
+            guesses = [g.resolved(shared.solver.size, shared.axes_at(g.node)) for g in guesses]
+        return Plan(list(zip(passes, rewrites, strict=True)), findings, guesses, shared)
 
     def analyse_for_repair(self, request: Request, choices: Choices | None = None) -> ShapeAnalysis:
         """The analysis that the stage SIZES is planned from."""
         self.job.progress("following the axes")
-        recognisers = [one.recognise for one in PASSES[Stage.SIZES] if one.recognise]
         choices = choices or Choices(self.goal.options.assume)
-        return self.job.analyse(self.model, request, choices, recognisers)
+        return self.job.analyse(self.model, request, choices, RECOGNISERS)
 
-    def start_checks(self, request: Request, name: str = ORIGINAL) -> None:
+    def start_checks(self, request: Request, subject: str | None = None) -> None:
         """Check the passes so far at the sizes of `request`, and hold later ones to this model."""
         model, runs, baseline = stripped(self.model), list(self.runs), None
+        uncompared = list(self.uncompared)
+        for step in self._waiting:
+            oracle, changed = step.pass_.oracle, step.rewrite.nodes
+            verdict = check_early_pass(self.job, request, step.before, step.after, oracle, changed)
+            _record(runs, step, verdict)
+            if step.pass_.changes_nodes and verdict.oracle in ("upstream", "none"):
+                uncompared.append(step.pass_.name)
         if self.job.options.verify:
-            for step in self._waiting:
-                verdict = check_early_pass(
-                    self.job, request, step.before, step.after, _altered(step)
-                )
-                _record(runs, step, verdict)
-            baseline = BaselineRun.of(self.job, model, request, name)
-        self.model, self.runs, self.baseline, self._waiting = model, runs, baseline, []
+            subject = subject or (MADE_TO_RUN if uncompared else ORIGINAL)
+            baseline = BaselineRun.of(self.job, model, request, subject)
+        self.model, self.runs, self.baseline = model, runs, baseline
+        self.uncompared, self._waiting = uncompared, []
 
     def _steps(self, plan: Plan) -> list[_Step]:
         steps, model = [], self.model
@@ -196,7 +237,8 @@ class PassLoop:
 
     def _check(self, step: _Step, check: Check | None) -> None:
         if not self.job.options.verify:
-            self.runs.append(PassRun(step.pass_.name, None))
+            self.runs.append(PassRun(step.pass_.name, None, oracle="none"))
+            self.uncompared += [step.pass_.name] if step.pass_.changes_nodes else []
         elif check is not None:
             _record(self.runs, step, check(step.after))
         elif self.baseline is None:
@@ -207,14 +249,9 @@ class PassLoop:
             _record(self.runs, step, verdict)
 
 
-def _altered(step: _Step) -> set[str]:
-    """The nodes whose values the pass is meant to change."""
-    return set() if step.pass_.preserves_values else step.rewrite.nodes
-
-
 def _record(runs: list[PassRun], step: _Step, verdict: Verdict) -> None:
     """Add the pass to `runs`, and refuse it if it failed."""
-    runs.append(PassRun(step.pass_.name, verdict.against, kept=verdict.why is None))
+    runs.append(PassRun(step.pass_.name, verdict.against, verdict.why is None, verdict.oracle))
     if verdict.why is not None:
         message = f"the pass '{step.pass_.name}' was rolled back: at the traced size, {verdict.why}"
         finding = check_failed(verdict.node, message, step.pass_.advice)

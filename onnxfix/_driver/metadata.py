@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ import onnx_ir as ir
 
 from onnxfix._graphs import dims_of, real_inputs
 from onnxfix._results import Axis, Dims, Finding
+from onnxfix._shapes.request import Request
 
 KEY, VERSION = "onnxfix", 1
 LEAST = 8  # smaller numbers are in any text
@@ -20,11 +22,44 @@ LEAST = 8  # smaller numbers are in any text
 def record(model: ir.Model, axes: tuple[Axis, ...]) -> None:
     """Leave the limits in the model, for whoever gets it without the report."""
     entries = [
-        {"name": axis.name, "evidence": axis.evidence, "limits": dataclasses.asdict(axis.limits)}
+        {"name": axis.name, "evidence": axis.evidence, "verified_up_to": axis.verified_up_to}
+        | {"limits": dataclasses.asdict(axis.limits)}
         | ({"range": axis.range} if axis.range else {})
         for axis in axes
     ]
     model.metadata_props[KEY] = json.dumps({"version": VERSION, "axes": entries})
+
+
+def _recorded_axes(model: ir.Model) -> dict[str, int | None]:
+    """Return how far an earlier repair verified each axis: 0 if not at all, None for no bound."""
+    try:
+        axes = json.loads(model.metadata_props[KEY])["axes"]
+        tops = {
+            str(a["name"]): a.get("verified_up_to") if a["evidence"] == "verified" else 0
+            for a in axes
+        }
+        return {name: None if top is None else int(top) for name, top in tops.items()}
+    except (KeyError, TypeError, ValueError, AttributeError):
+        return {}
+
+
+def first_unverified(model: ir.Model) -> str | None:
+    return next((name for name, top in _recorded_axes(model).items() if top == 0), None)
+
+
+def vouched(model: ir.Model, request: Request) -> dict[str, int]:
+    """Return the axes of `request` for which a model that onnxfix wrote is right only so far."""
+    recorded, found = _recorded_axes(model), {}
+    dims = {value.name: dims_of(value) or () for value in real_inputs(model)}
+    spelt = {str(dim).rpartition("*")[2] for shape in dims.values() for dim in shape}
+    fixed = [top for name, top in recorded.items() if name not in spelt]
+    for name in request.axes if recorded else ():
+        places = (dims[value][axis : axis + 1] for value, axis, _ in request.places(name))
+        for dim in itertools.chain(*places):
+            tops = fixed if isinstance(dim, int) else [recorded.get(str(dim).rpartition("*")[2])]
+            if 0 in tops or (tops and tops[0] and not isinstance(dim, int)):
+                found[name] = 0 if 0 in tops else tops[0] or 0
+    return found
 
 
 def refresh(original: ir.Model, model: ir.Model) -> Iterator[Finding]:

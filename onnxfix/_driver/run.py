@@ -5,36 +5,40 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx_ir as ir
 
 from onnxfix._driver import (
     default_batch,
+    finalisation,
     followers,
     further_export,
-    handover,
     layouts,
+    metadata,
     serving,
     survey,
 )
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.request import read_request
-from onnxfix._driver.search import Delivery, Search, keywords_for
+from onnxfix._driver.search import Delivery, Failure, Search, Start
+from onnxfix._driver.suggestion import keywords_for, suggest
 from onnxfix._errors import InputError
+from onnxfix._families import DYNAMIC_QUANTIZERS
 from onnxfix._files import Document
-from onnxfix._findings import NoVerdictError, RefusalError, suspects, unwritten
+from onnxfix._findings import NoVerdictError, RefusalError, SuspectError, unwritten
 from onnxfix._flags import pasteable, spell
 from onnxfix._graphs import dims_of, label
 from onnxfix._options import Options, unknown
-from onnxfix._passes import caller_rules, dropped_default, hidden_trace, same_padding
 from onnxfix._passes.base import Goal
 from onnxfix._passes.batch import own_scale
-from onnxfix._passes.formulas import position_grid
+from onnxfix._passes.sizes import dropped_default, same_padding
+from onnxfix._passes.sizes.formulas import position_grid
 from onnxfix._report import Report
-from onnxfix._results import Finding, Outcome
+from onnxfix._results import Finding
 from onnxfix._rewrite.tidy import name_everything
+from onnxfix._shapes.guesses import Guess
 from onnxfix._shapes.request import Request
 from onnxfix._verify.examples import read_examples, with_example_ranks
 from onnxfix._verify.job import Job
@@ -55,41 +59,32 @@ def quiet(step: str) -> None:
     pass
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """The repaired model, or None if the repair was refused, and what was guessed on the way."""
+
+    model: ir.Model | None
+    report: Report
+    guesses: Sequence[Guess] = ()
+
+
 def run(
     document: Document, options: Options, check_only: bool = False, progress: Progress = quiet
 ) -> tuple[ir.Model | None, Report]:
-    """The repaired model, or None if the repair was refused or only a diagnosis was wanted."""
+    """Return the repaired model and its report. A refusal or a check gives no model."""
     with open_loop(document, options, progress) as loop:
-        return run_loop(document, loop, check_only)
+        outcome = repair(document.model, loop, check_only)
+        report = outcome.report
+        if outcome.model is None and options.suggest and not check_only:
+            report = _with_other_layout(document.model, loop, report)
+        return (None, as_diagnosis(report)) if check_only else (outcome.model, report)
 
 
-def run_loop(
-    document: Document, loop: PassLoop, check_only: bool
-) -> tuple[ir.Model | None, Report]:
-    options = loop.goal.options
-    model, report = _repair(document.model, loop.fork(), check_only)
-    doubted = [f for f in suspects(report.findings) if f.code == hidden_trace.CODE]
-    if model is None and doubted and loop.job.has_truth:  # the suspects may be what it refutes
-        assume = {**options.assume, **{f.id or "": hidden_trace.TRACED for f in doubted}}
-        again = loop.fork(options=replace(options, assume=assume))
-        second = _repair(document.model, again, check_only)
-        in_doubt = (a for a in second[1].axes if any(a.name in f.axes for f in doubted))
-        is_told = all(loop.job.true_sources.intersection(a.checked_against) for a in in_doubt)
-        is_told &= (
-            any(
-                e.outputs
-                and e.sizes(loop.goal.request) != {a.name: a.traced for a in second[1].axes}
-                for e in loop.job.examples
-            )
-            or options.reference is not None
-        )
-        model, report = second if second[0] is not None and is_told else (model, report)
-    if model is None and options.suggest and not (check_only or options.also):
-        report = _with_other_layout(document.model, loop, report)
-    if not check_only:
-        return model, report
-    outcome: Outcome = "faulty" if report.faults or suspects(report.findings) else "unchanged"
-    return None, replace(report, outcome=outcome, findings=unwritten(report.findings))
+def as_diagnosis(report: Report) -> Report:
+    is_faulty = report.faults or report.outcome == "refused"
+    return replace(
+        report, outcome="faulty" if is_faulty else "unchanged", findings=unwritten(report.findings)
+    )
 
 
 def _with_other_layout(original: ir.Model, loop: PassLoop, report: Report) -> Report:
@@ -101,14 +96,19 @@ def _with_other_layout(original: ir.Model, loop: PassLoop, report: Report) -> Re
     message = f"--shape has the channels of {name!r} at the other end than the model has them"
     try:
         request = read_request(original, options)
-        model, again = _repair(original, loop.fork(request=request, options=options), False)
+        again = repair(original, loop.fork(request=request, options=options), check_only=False)
     except InputError:  # the other order is no valid request, so it was not what was meant
         return report
-    advice = pasteable(shapes=shapes)
-    note = Finding("other-layout", None, "note", message, advice=f"write {advice}")
-    keywords = again.keywords if model is None else keywords_for(request, options, again.findings)
-    findings = (*report.findings, note)
-    return replace(report, findings=findings, suggestion=spell(keywords), keywords=keywords)
+    note = Finding(
+        "other-layout", None, "note", message, advice=f"write {pasteable(shapes=shapes)}"
+    )
+    is_refused = again.model is None
+    keywords = (
+        again.report.keywords if is_refused else keywords_for(request, options, again.guesses)
+    )
+    return replace(
+        report, findings=(*report.findings, note), suggestion=spell(keywords), keywords=keywords
+    )
 
 
 @contextlib.contextmanager
@@ -121,54 +121,73 @@ def open_loop(
     examples = read_examples(model, request, options)
     libraries = [os.fspath(path) for path in options.custom_ops]
     with Runtime(document.weights_folder, options.budget, libraries) as runtime:
-        has_truth = options.reference is not None or options.expect is not None
+        has_truth = options.reference is not None or options.expect != ()
         draw = MEAN if has_truth and not options.sets_noise else OFF_CENTRE
         runner = Runner(document, runtime, coarse_tolerance(model, options), draw)
         newest = runtime.versions()[0] if model.ir_version > SURELY_LOADED else SURELY_LOADED
         declared = {value.name or "": dims_of(value) for value in model.graph.outputs}
         defaults = dropped_default.readers(model)
         goal = Goal(with_example_ranks(request, examples), options, declared, newest, defaults)
-        job = Job(options, runner, examples, progress)
+        job = Job(options, runner, examples, progress, vouched=metadata.vouched(model, request))
         model.opset_imports.setdefault("", 13)
         yield PassLoop(job, goal, model, labels=name_everything(model))
 
 
-def _repair(
-    original: ir.Model, start: PassLoop, check_only: bool
-) -> tuple[ir.Model | None, Report]:
-    options = start.goal.options
+def repair(original: ir.Model, opened: PassLoop, check_only: bool) -> Outcome:
+    search, loop = Search(opened), opened.fork()
     try:
-        found = survey.establish(start, caller_rules.passes(options.rules))
+        start = Start(loop, survey.establish(loop))
     except RefusalError as refusal:
-        return None, refused_report(refusal, start.findings)
-    start.findings += found.findings
-    start.goal = replace(start.goal, suspects=suspects(found.findings), disputed=found.disputed)
-    search, request, delivery = Search(start, found), found.request, None
-    shaped = set(options.shapes) - request.required
-    open_ = request.batch is None if options.default_batch else not (request.axes or shaped)
-    try:
-        if open_ and not (options.keep_static or options.batch == "none"):
-            delivery = default_batch.free(search, check_only)
-        delivered = delivery if isinstance(delivery, Delivery) else search.deliver(request)
-        delivered.loop.findings += followers.notes(start.goal.request, delivered.loop.goal.request)
-    except RefusalError as refusal:
-        wanted = options.suggest and not (check_only or start.job.exports)
-        wanted &= not isinstance(refusal, NoVerdictError)
-        keywords = search.suggest(request, refusal.findings) if wanted else {}
-        earlier = [*start.findings, *further_export.advise(refusal.findings, request, start.job)]
-        return None, refused_report(refusal, earlier, keywords)
-    try:
-        delivered = serving.prepare(delivered)
-    except RefusalError as refusal:
-        return None, refused_report(refusal, [*start.findings, *delivered.loop.findings])
-    delivered.loop.findings += [delivery] if isinstance(delivery, Finding) else []
-    delivered.loop.findings += _unasked(
-        options, (*start.findings, *delivered.loop.findings), start.model
+        return Outcome(None, refused_report(refusal, loop.findings))
+    options, request = loop.goal.options, start.survey.request
+    result = (
+        default_batch.free(search, start, check_only) if _lacks_a_batch(request, options) else None
     )
-    model, report = handover.finish(original, start, delivered)
-    if suspects(report.findings):
-        return None, Report("refused", unwritten(report.findings), passes=report.passes)
-    return model, report
+    notes = [result] if isinstance(result, Finding) else []
+    if not isinstance(result, Delivery | Failure):
+        result = search.run(start, [request])
+    if isinstance(result, Failure):
+        outcome = Outcome(None, _explained(search, result, check_only))
+    else:
+        outcome = _delivered(original, result, notes)
+    return replace(outcome, report=replace(outcome.report, attempts=tuple(search.log)))
+
+
+def _lacks_a_batch(request: Request, options: Options) -> bool:
+    """Return whether the user left it to onnxfix to find the batch of a static model."""
+    if options.keep_static or options.batch == "none":
+        return False
+    if options.default_batch:
+        return request.batch is None
+    return not (request.axes or set(options.shapes) - request.required)
+
+
+def _explained(search: Search, failure: Failure, check_only: bool) -> Report:
+    """Return the report of a failure, with what would succeed instead."""
+    refusal, job, start = failure.refusal, search.job, failure.attempt.start
+    if isinstance(refusal, SuspectError):  # the suspects say it all
+        findings = unwritten([*start.loop.findings, *failure.loop.findings])
+        return Report("refused", findings, passes=tuple(failure.loop.runs))
+    is_wanted = job.options.suggest and not (check_only or job.exports)
+    keywords = (
+        suggest(search, failure) if is_wanted and not isinstance(refusal, NoVerdictError) else {}
+    )
+    assumed = (f for f in failure.loop.findings if f.status in ("assumed", "suspect"))
+    advice = further_export.advise(refusal.findings, start.survey.request, job)
+    report = refused_report(refusal, [*assumed, *start.loop.findings, *advice], keywords)
+    return replace(report, passes=tuple(failure.loop.runs))
+
+
+def _delivered(original: ir.Model, delivery: Delivery, notes: list[Finding]) -> Outcome:
+    start, loop = delivery.attempt.start.loop, delivery.loop
+    loop.findings += [*followers.notes(start.goal.request, loop.goal.request), *notes]
+    try:
+        loop.findings += finalisation.uncompared(delivery)
+        delivery = serving.prepare(delivery)
+    except RefusalError as refusal:
+        return Outcome(None, refused_report(refusal, [*start.findings, *loop.findings]))
+    loop.findings += _unasked(loop.job.options, loop.guesses, start.model)
+    return Outcome(*finalisation.finish(original, start, delivery), loop.guesses)
 
 
 def refused_report(
@@ -186,15 +205,16 @@ def refused_report(
     return replace(report, suggestion=spell(keywords), keywords=keywords)
 
 
-def _unasked(options: Options, findings: Sequence[Finding], model: ir.Model) -> Iterator[Finding]:
-    """An answer to no question is a mistake, unless it is `fixed` or other exports may have it.
+def _unasked(options: Options, guesses: Sequence[Guess], model: ir.Model) -> Iterator[Finding]:
+    """Raise `InputError` for an `--assume` whose ID matches no question.
 
-    What the source does to a position grid or a stride may be said before the file is known.
+    It is only noted if it names an existing node and either says `fixed` or comes with `--also`, or
+    if it describes the source model, as `position-grid=bicubic` does.
     """
-    known = [name for f in findings if f.id for name in (f.id, f.code)]
-    if any(finding.code in (own_scale.CODE, "coupled-rows") for finding in findings):
-        is_choice = options.assume.get(own_scale.CODE) in ABOUT_THE_SOURCE[own_scale.CODE]
-        known += [own_scale.CODE] if is_choice else []
+    known = [name for guess in guesses for name in (guess.id or "", guess.code)]
+    is_quantized = any(node.op_type in DYNAMIC_QUANTIZERS for node in model.graph.all_nodes())
+    if is_quantized and options.assume.get(own_scale.CODE) in ABOUT_THE_SOURCE[own_scale.CODE]:
+        known.append(own_scale.CODE)
     nodes = set(map(label, model.graph.all_nodes()))
     for name in (name for name in options.assume if name not in known):
         harmless = options.also or options.assume[name] == "fixed"

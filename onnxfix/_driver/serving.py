@@ -8,17 +8,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxfix._driver import handover
+from onnxfix._driver import finalisation
 from onnxfix._driver.loop import PassLoop
+from onnxfix._driver.merged_axes import ROWS
 from onnxfix._driver.search import Delivery
 from onnxfix._graphs import label
-from onnxfix._passes import PASSES, Stage, class_maps, stale_annotation
+from onnxfix._passes import PASSES, Stage
+from onnxfix._passes.serving import class_maps
+from onnxfix._passes.sizes import stale_annotation
 from onnxfix._results import Finding
 from onnxfix._verify import batch_first
 from onnxfix._verify.runner import Outputs
 
 AGAINST = "the repaired model"
-ROWS = 7  # at which the rows of a flattened axis are found by their stride
 UNPORTABLE = ("If", "ZipMap", "SplitToSequence", "ConcatFromSequence")
 
 
@@ -29,10 +31,13 @@ def prepare(delivery: Delivery) -> Delivery:
         _unzip(delivery)
     if options.batch_first:
         _put_batch_first(loop)
-    delivery = handover.pin_axes(delivery)
+    delivery = finalisation.pin_axes(delivery)
     kinds = {node.op_type for node in loop.model.graph.all_nodes()}
-    stages = [Stage.BRANCHES] * ("If" in kinds and (options.portable or not loop.goal.request.axes))
-    stages += [Stage.SEQUENCES] * (options.portable and any("Sequence" in k for k in kinds))
+    stages = []
+    if "If" in kinds and (options.portable or not loop.goal.request.axes):
+        stages.append(Stage.BRANCHES)
+    if options.portable and any("Sequence" in kind for kind in kinds):
+        stages.append(Stage.SEQUENCES)
     if stages:
         model = loop.model
         _start_checks(delivery)
@@ -42,7 +47,7 @@ def prepare(delivery: Delivery) -> Delivery:
         if loop.model is bare:
             loop.model = model
         else:
-            handover.annotate(loop)
+            finalisation.annotate(loop)
     loop.findings += _left(loop) if options.portable else ()
     return delivery
 
@@ -51,7 +56,9 @@ def _start_checks(delivery: Delivery) -> None:
     """Hold the next passes to the model as it is, at the traced sizes and at two others."""
     loop = delivery.loop
     loop.start_checks(loop.goal.request, AGAINST)
-    free = [axis for axis in delivery.axes if axis.name in loop.goal.request.axes and axis.tried]
+    free = [
+        axis for axis in delivery.grades.axes if axis.name in loop.goal.request.axes and axis.tried
+    ]
     for end in (0, -1) if free else ():
         assert loop.baseline is not None
         loop.baseline = loop.baseline.also_at(loop.job, {a.name: a.tried[end] for a in free})
@@ -74,7 +81,7 @@ def _unzip(delivery: Delivery) -> None:
         runs = tuple((feed, as_tensors(outputs)) for feed, outputs in loop.baseline.runs)
         loop.baseline = replace(loop.baseline, runs=runs)
     loop.run(Stage.TENSORS)
-    handover.annotate(loop)
+    finalisation.annotate(loop)
 
 
 def _put_batch_first(loop: PassLoop) -> None:
@@ -89,12 +96,12 @@ def _put_batch_first(loop: PassLoop) -> None:
         terms = inputs[name] or ()
         inputs[name] = (terms[axis], *terms[:axis], *terms[axis + 1 :])
     moved = replace(request, inputs=inputs, outputs={}, required=frozenset())
-    loop.goal = replace(loop.goal, request=moved, declared_outputs={}, disputed=frozenset())
+    loop.goal = replace(loop.goal, request=moved, declared_outputs={})
     loop.model = stale_annotation.annotated(
         loop.job.analyse(loop.model, moved), loop.goal, loop.model
     )
     loop.start_checks(moved, AGAINST)
-    handover.annotate(loop)
+    finalisation.annotate(loop)
 
 
 def _left(loop: PassLoop) -> Iterator[Finding]:

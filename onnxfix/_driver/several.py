@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnxfix._driver import metadata, survey
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.request import read_request
-from onnxfix._driver.run import Progress, open_loop, refused_report, run_loop
+from onnxfix._driver.run import Progress, as_diagnosis, open_loop, refused_report, repair
 from onnxfix._errors import InputError
 from onnxfix._exports import inputs
 from onnxfix._exports.counterpart import counterpart, moved_attributes
@@ -23,12 +23,11 @@ from onnxfix._exports.weights import check_weights
 from onnxfix._files import Document
 from onnxfix._findings import RefusalError
 from onnxfix._options import Options
-from onnxfix._passes import caller_rules
 from onnxfix._report import Report
 from onnxfix._results import Finding, listed
 from onnxfix._shapes.request import Request
 from onnxfix._verify.examples import Example
-from onnxfix._verify.feeds import LOUDNESS, louder, signals
+from onnxfix._verify.feeds import GAINS, amplified, signals
 from onnxfix._verify.runtime import RunError
 
 
@@ -80,7 +79,11 @@ def run(
     for model, name in zip(models[1:], names[1:], strict=True):
         inputs.number_alike(models[0], model)
         inputs.check_interface(models[0], model, (names[0], name))
-    options = replace(options, rules=list(options.rules))
+    for model, name in zip(models, names, strict=True):
+        if axis := metadata.first_unverified(model):
+            raise InputError(
+                f"onnxfix wrote {name} and did not verify its {axis}, so it is no export"
+            )
     if not options.shapes:
         options = replace(options, shapes=inputs.differing_axes(models), default_batch=True)
     with contextlib.ExitStack() as stack:
@@ -104,7 +107,7 @@ def run(
 def _surveyed(name: str, document: Document, loop: PassLoop) -> Export:
     job, start = loop.job, loop.fork()
     job.progress(f"reading {name}")
-    request = survey.establish(start, caller_rules.passes(loop.goal.options.rules)).request
+    request = survey.establish(start).request
     for axis_name, axis in request.independent.items():
         if axis.traced is None and axis_name != request.batch:
             problem = f"{name} does not show at which {axis_name} it was exported"
@@ -114,7 +117,7 @@ def _surveyed(name: str, document: Document, loop: PassLoop) -> Export:
     examples = [Example(feed, start.baseline.outputs, os.path.basename(name), made_up=True)]
     if loud := signals(feed, job.sampler.inputs):
         with contextlib.suppress(RunError):
-            feed = louder(job.feed(request.bind(), {}, seed=1), loud, *LOUDNESS[0])
+            feed = amplified(job.feed(request.bind(), {}, seed=1), loud, *GAINS[0])
             examples.append(replace(examples[0], inputs=feed, outputs=job.runner.run(staged, feed)))
     side = Side(job.analyse(start.model, request.fixing(request.sizes)))
     job.runner.runtime.unload()
@@ -141,15 +144,19 @@ def _from_the_best(exports: list[Export], check_only: bool) -> Result:
             for other in others
         ]
         job.examples = [*job.examples, *(example for other in others for example in other.examples)]
-        model, report = run_loop(base.document, base.loop, check_only)
+        outcome = repair(base.document.model, base.loop, check_only)
+        model, report = (
+            outcome.model,
+            as_diagnosis(outcome.report) if check_only else outcome.report,
+        )
         job.runner.runtime.unload()
         if base is not exports[0]:
             message = f"the repair starts from {base.name}, so the nodes are those of that export"
             note = Finding("other-export", None, "note", message)
             report = replace(report, findings=(*report.findings, note))
-        if not any(finding.status in ("refused", "suspect") for finding in report.findings):
+        if model is not None:
             return Result(
-                base.document, None if model is None else _described_as(model, exports[0]), report
+                base.document, None if check_only else _described_as(model, exports[0]), report
             )
         named = {finding.node for finding in report.findings if finding.status == "found"}
         moved = (f for f in moved_attributes(base.side, job.exports) if f.node not in named)

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnxfix._driver.loop import PassLoop
+from onnxfix._driver.loop import SIZE_PASSES, PassLoop
 from onnxfix._driver.survey import Survey, UnknownTraceError
 from onnxfix._families import DYNAMIC_QUANTIZERS
 from onnxfix._findings import RefusalError
 from onnxfix._flags import pasteable
 from onnxfix._options import Multiple
-from onnxfix._passes import PASSES, Stage, function_bodies
-from onnxfix._passes.batch import own_scale, squeezed
+from onnxfix._passes import Stage
+from onnxfix._passes.batch import function_bodies, own_scale, squeezed
 from onnxfix._passes.batch.layouts import LIFTED
+from onnxfix._passes.batch.looped_batch import ragged_outputs
 from onnxfix._passes.batch.reach import reach
-from onnxfix._passes.looped_batch import ragged_outputs
-from onnxfix._passes.stale_annotation import MADE_UP
+from onnxfix._passes.sizes.stale_annotation import MADE_UP
 from onnxfix._shapes import roles
 from onnxfix._shapes.facts import EndsThenStarts
 from onnxfix._shapes.request import Request
 from onnxfix._verify import independence
-from onnxfix._verify.candidate import Candidate
+from onnxfix._verify.candidate import Candidate, Resizing
 from onnxfix._verify.rows import Rows
 
 Strategy = Callable[[PassLoop, Survey], Candidate]
@@ -61,10 +61,10 @@ def strategies(loop: PassLoop) -> Iterator[Strategy]:
 
 def by_strides(loop: PassLoop, survey: Survey) -> Candidate:
     """Follow every axis, the batch too, by its stride. Rows that are coupled stay coupled."""
-    _free(loop, survey, loop.goal.request)
+    resizing = _free(loop, survey, loop.goal.request)
     if loop.goal.request.batch is not None and _wants_own_scales(loop):
         _give_own_scales(loop)
-    return finish(loop)
+    return finish(loop, resizing)
 
 
 def _wants_own_scales(loop: PassLoop) -> bool:
@@ -78,7 +78,10 @@ def _give_own_scales(loop: PassLoop) -> None:
     batch = analysis.reading.binding.batch
     if batch is None or own_scale.first_sharing(analysis) is None:
         return
-    if any(couples(analysis, batch) for couples in (roles.mixing, roles.picker, roles.reader)):
+    if any(
+        couples(analysis, batch)
+        for couples in (roles.mixing, roles.first_constant_index, roles.first_size_use)
+    ):
         return
     axes = {
         value.name or "": axis
@@ -116,10 +119,11 @@ def _apply_to_each_row(loop: PassLoop, one_group: Request) -> None:
 
 def by_rows(loop: PassLoop, survey: Survey) -> Candidate:
     """Apply the model to each row, or to each group of as many rows as were traced."""
-    one_group, picker = _free_others(loop, survey)
-    unbatched = loop.model
-    _apply_to_each_row(loop, one_group)
-    return replace(finish(loop, unbatched), picker=picker)
+    resizing, first_constant_index = _free_others(loop, survey)
+    _apply_to_each_row(loop, resizing.request)
+    return replace(
+        finish(loop, resizing), unbatched=resizing.model, first_constant_index=first_constant_index
+    )
 
 
 def by_checked_strides(loop: PassLoop, survey: Survey) -> Candidate:
@@ -129,13 +133,13 @@ def by_checked_strides(loop: PassLoop, survey: Survey) -> Candidate:
 
 def by_bodies(loop: PassLoop, survey: Survey) -> Candidate:
     """Like `by_rows`, once the operators in its way are written out by their definitions."""
-    one_row, _ = _free_others(loop, survey)
-    unbatched, before = loop.model, None
+    resizing, _ = _free_others(loop, survey)
+    one_row, before = resizing.request, None
     while loop.model is not before:  # a definition may use another
         before = loop.model
         loop.run(Stage.BODIES, one_row)
     _apply_to_each_row(loop, one_row)
-    return finish(loop, unbatched)
+    return replace(finish(loop, resizing), unbatched=resizing.model)
 
 
 def by_looped_nodes(loop: PassLoop, survey: Survey) -> Candidate:
@@ -145,14 +149,20 @@ def by_looped_nodes(loop: PassLoop, survey: Survey) -> Candidate:
 
 def by_loop(loop: PassLoop, survey: Survey, stage: Stage = Stage.LOOP) -> Candidate:
     """Run the model in a Loop, once for each row."""
-    one_group, picker = _free_others(loop, survey)
-    unbatched, ragged = loop.model, ragged_outputs(loop.job.analyse(loop.model, one_group))
+    resizing, first_constant_index = _free_others(loop, survey)
+    one_group = resizing.request
+    ragged = ragged_outputs(loop.job.analyse(loop.model, one_group))
     if stage is Stage.LOOP_NODES:
         loop.run(Stage.SCALES, one_group)
     elif _wants_own_scales(loop):
         _check_on_copies(loop, loop.goal.request)
     loop.run(stage, one_group)
-    return replace(finish(loop, unbatched), ragged=ragged, picker=picker)
+    return replace(
+        finish(loop, resizing),
+        unbatched=resizing.model,
+        ragged=ragged,
+        first_constant_index=first_constant_index,
+    )
 
 
 def _has_bodies(loop: PassLoop) -> bool:
@@ -171,10 +181,10 @@ def _has_no_lanes(loop: PassLoop) -> bool:
 def _reads_batch(loop: PassLoop) -> bool:
     analysis = loop.job.analyse(loop.model, loop.goal.request)
     batch = analysis.reading.binding.batch
-    return batch is not None and roles.reader(analysis, batch) is not None
+    return batch is not None and roles.first_size_use(analysis, batch) is not None
 
 
-def _free(loop: PassLoop, survey: Survey, request: Request) -> None:
+def _free(loop: PassLoop, survey: Survey, request: Request) -> Resizing:
     """Free the axes of `request`, which has those of the goal or leaves out the batch."""
     attempt = request, loop.goal.request, loop.goal.options.assume
     for refusal in (refusal for earlier, refusal in survey.refusals if earlier == attempt):
@@ -183,18 +193,29 @@ def _free(loop: PassLoop, survey: Survey, request: Request) -> None:
         loop.run(Stage.PREPARE, request)
         if request.to_free and survey.alternative_sizes:
             _refuse_if_unsure(loop, survey, request)
+        before = loop.fork()
         loop.run(Stage.SIZES if request.to_free else Stage.SIZES_WORK, request)
     except RefusalError as refusal:
         survey.refusals.append((attempt, refusal))
         raise
 
+    def under(answers: Mapping[str, str]) -> ir.Model:
+        options = before.goal.options
+        other = before.fork(options=replace(options, assume={**options.assume, **answers}))
+        other.baseline = None  # every reading is the same at the traced size
+        other.run(Stage.SIZES, request)
+        return other.model
+
+    questions = {guess.id or "" for guess in loop.guesses[len(before.guesses) :]}
+    return Resizing(request, loop.model, questions, under)
+
 
 def _refuse_if_unsure(loop: PassLoop, survey: Survey, request: Request) -> None:
     """Refuse where other traced sizes fit the file as well, and lead to another repair."""
-    plan = loop.plan(PASSES[Stage.SIZES], request, repairing=True)
+    plan = loop.plan(SIZE_PASSES, request, repairing=True)
     for sizes in () if plan.refusals else survey.alternative_sizes:
         known = {name: size for name, size in sizes.items() if name in request.axes}
-        other = loop.plan(PASSES[Stage.SIZES], request.with_axes(traced=known), repairing=True)
+        other = loop.plan(SIZE_PASSES, request.with_axes(traced=known), repairing=True)
         if not other.refusals and (differing := set(plan.fixes) ^ set(other.fixes)):
             first = next(f for f in (*plan.fixes, *other.fixes) if f in differing)
             flags = [
@@ -206,25 +227,27 @@ def _refuse_if_unsure(loop: PassLoop, survey: Survey, request: Request) -> None:
             raise UnknownTraceError(first.node, message, advice)
 
 
-def _free_others(loop: PassLoop, survey: Survey) -> tuple[Request, ir.Node | None]:
+def _free_others(loop: PassLoop, survey: Survey) -> tuple[Resizing, ir.Node | None]:
     """Free every axis but the batch.
 
-    Return the request that has only those, and the first node that picks among the traced rows.
+    Return that step, and the first node that picks among the traced rows.
     """
-    request, picker = loop.goal.request, None
+    request, first_constant_index = loop.goal.request, None
     if request.sizes[request.batch or ""] > 1:
         analysis = loop.analyse_for_repair(request)
         axes = independence.output_axes(loop.job, loop.baseline, request, analysis)
-        picker = roles.picker(analysis, analysis.reading.binding.symbols[request.batch or ""])
+        first_constant_index = roles.first_constant_index(
+            analysis, analysis.reading.binding.symbols[request.batch or ""]
+        )
         loop.goal = replace(loop.goal, batch_outputs=axes)
-    _free(loop, survey, one_group := request.at_traced_batch())
+    resizing = _free(loop, survey, one_group := request.at_traced_batch())
     if request.sizes[request.batch or ""] == 1:
         lost = squeezed.outputs(loop.job.analyse(loop.model, one_group), request.batch_axes)
-        names = (value.name or "" for value, loss in lost.items() if not loss.regrouped)
+        names = (value.name or "" for value in lost)
         axes = {name: LIFTED.axis for name in names if name not in request.required}
         axes |= dict(_state_axes(loop, one_group)) | dict(_declared_axes(loop, one_group))
         loop.goal = replace(loop.goal, batch_outputs=axes)
-    return one_group, picker
+    return resizing, first_constant_index
 
 
 def _state_axes(loop: PassLoop, one_row: Request) -> Iterator[tuple[str, int]]:
@@ -265,13 +288,21 @@ def _declared_axes(loop: PassLoop, one_row: Request) -> Iterator[tuple[str, int]
                 yield name, ones[0]
 
 
-def finish(loop: PassLoop, unbatched: ir.Model | None = None) -> Candidate:
+def finish(loop: PassLoop, resizing: Resizing) -> Candidate:
     """Guard and annotate the model."""
     loop.run(Stage.GUARD)
     loop.guards.clear()
     analysis = loop.job.analyse(loop.model, request := loop.goal.request)
     loop.run(Stage.ANNOTATE)
-    findings = (*loop.goal.suspects, *loop.findings)
+    guesses, passes = tuple(loop.guesses), frozenset(run.name for run in loop.runs)
     return Candidate(
-        loop.model, request, analysis, loop.baseline, findings, loop.edited, loop.trusted, unbatched
+        loop.model,
+        request,
+        analysis,
+        loop.baseline,
+        guesses,
+        passes,
+        resizing,
+        loop.edited,
+        loop.trusted,
     )

@@ -11,26 +11,26 @@ import onnx_ir as ir
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.request import batch_is_named
 from onnxfix._families import LAYERS
-from onnxfix._findings import Choices, RefusalError
+from onnxfix._findings import RefusalError
 from onnxfix._flags import pasteable
 from onnxfix._graphs import label
-from onnxfix._passes import Stage, fixed_size, hidden_trace, stale_annotation
-from onnxfix._passes.base import Pass
-from onnxfix._passes.signs.sign import Sign
+from onnxfix._passes import Stage, caller_rules
+from onnxfix._passes.sizes import fixed_size, hidden_trace, stale_annotation
+from onnxfix._passes.sizes.signs.sign import Sign
 from onnxfix._results import Finding
 from onnxfix._shapes import baked_axes, related_axes, traced
+from onnxfix._shapes.guesses import Choices, Guess
 from onnxfix._shapes.request import Request
 from onnxfix._sizes.algebra import Size
 from onnxfix._sizes.limits import holds, pinned
-from onnxfix._verify import appeal
-from onnxfix._verify.baseline import ORIGINAL
+from onnxfix._verify import observed_shapes
 from onnxfix._verify.job import Job
 from onnxfix._verify.runtime import RunError
 
 # Sizes for axes whose traced size is unknown. The first are unlike those that layers have. The
 # others suit models with a short table, or a limit that cannot be derived, such as a square image.
-STAND_INS = ((67, 71, 79, 83, 89, 97), (11, 13, 17, 19), (64,), (224,), (1024,))
-STAND_IN_BATCH = 5
+SIZE_HINTS = ((67, 71, 79, 83, 89, 97), (11, 13, 17, 19), (64,), (224,), (1024,))
+BATCH_HINT = 5
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Survey:
     request: Request  # with the sizes at which the model runs, and its baked axes marked
     findings: tuple[Finding, ...] = ()
     alternative_sizes: tuple[Mapping[str, int], ...] = ()  # other traced sizes that fit as well
+    guesses: tuple[Guess, ...] = ()
     disputed: frozenset[str] = frozenset()  # outputs whose declared shape may outrank the graph
     # The attempts to free axes that were refused. Each further way to batch would repeat them.
     refusals: list[tuple[object, RefusalError]] = field(default_factory=list)
@@ -52,16 +53,16 @@ class UnknownTraceError(RefusalError):
         super().__init__([Finding("unknown-trace", node, "refused", message, advice=advice)])
 
 
-def establish(loop: PassLoop, caller_passes: Sequence[Pass]) -> Survey:
+def establish(loop: PassLoop) -> Survey:
     """Bring the model of `loop` to where it runs, and start the checks."""
     request = loop.goal.request
-    declared = _with_stand_ins(request, STAND_INS[0]).as_declared()
+    declared = _with_size_hints(request, SIZE_HINTS[0]).as_declared()
     loop.run(Stage.OPEN, declared)
     loop.edited = False  # a model that needs nothing else keeps its functions
-    appeal.hear(loop.job, loop.model, declared)
-    if caller_passes:
+    observed_shapes.overrule_rules(loop.job, loop.model, declared)
+    if caller_passes := caller_rules.passes(loop.goal.options.rules):
         with loop.trial():  # if the model cannot be made to run, the rules may be what does it
-            loop.run(Stage.MEND, declared)
+            loop.run(Stage.VALIDITY, declared)
             annotated, working = loop.model, _start_checks(loop, request).request.as_declared()
             loop.model = annotated
             if loop.baseline is not None and working.axes:
@@ -71,20 +72,23 @@ def establish(loop: PassLoop, caller_passes: Sequence[Pass]) -> Survey:
             loop.apply([one], declared)
         loop.run(Stage.OPEN, declared)  # a rule may have made functions
         loop.baseline = None
-    loop.run(Stage.MEND, declared)
-    return _start_checks(loop, request)
+    loop.run(Stage.VALIDITY, declared)
+    found = _start_checks(loop, request)
+    loop.findings += found.findings
+    loop.guesses += found.guesses
+    return found
 
 
 def _start_checks(loop: PassLoop, request: Request) -> Survey:
     """Survey the model and run it. Where its sizes are guesses, a failure is tried at others."""
     guessed = any(not a.traced for name, a in request.axes.items() if name != request.batch)
     refusals = []
-    for stand_ins in STAND_INS if guessed else STAND_INS[:1]:
+    for size_hints in SIZE_HINTS if guessed else SIZE_HINTS[:1]:
         findings: tuple[Finding, ...] = ()
         try:
-            found = _survey(loop, _with_stand_ins(request, stand_ins))
+            found = _survey(loop, _with_size_hints(request, size_hints))
             findings = found.findings
-            loop.start_checks(found.request, ORIGINAL if loop.trusted else "the realigned model")
+            loop.start_checks(found.request)
             return found
         except RefusalError as refusal:
             refusals.append(RefusalError([*refusal.findings, *findings], refusal.passes))
@@ -94,9 +98,9 @@ def _start_checks(loop: PassLoop, request: Request) -> Survey:
     raise refusals[0]
 
 
-def _with_stand_ins(request: Request, stand_ins: Sequence[int]) -> Request:
-    sizes = dict(zip(request.axes, itertools.cycle(stand_ins)))
-    return request.with_axes(stand_in=sizes | {n: STAND_IN_BATCH for n in [request.batch] if n})
+def _with_size_hints(request: Request, size_hints: Sequence[int]) -> Request:
+    sizes = dict(zip(request.axes, itertools.cycle(size_hints)))
+    return request.with_axes(size_hint=sizes | {n: BATCH_HINT for n in [request.batch] if n})
 
 
 def _survey(loop: PassLoop, request: Request) -> Survey:
@@ -105,7 +109,7 @@ def _survey(loop: PassLoop, request: Request) -> Survey:
     request = _tie(job, model, _without_forced_pins(job, model, request))
     found = _recover(job, model, request)
     if fixed_size.mismatches(job.analyse(model, found.request.as_declared())):
-        appeal.hear(job, model, found.request.as_declared())
+        observed_shapes.overrule_rules(job, model, found.request.as_declared())
     found = _with_signs(loop, request, found)
     analysis = job.analyse(model, found.request.as_declared())
     findings = [*found.findings, *stale_annotation.find(analysis, found.disputed)]
@@ -113,7 +117,7 @@ def _survey(loop: PassLoop, request: Request) -> Survey:
         raise RefusalError([*mismatches, *findings])
     # A declared axis that works counts as traced at the size that it is to be pinned to.
     pins = {n: a.pin for n, a in found.request.axes.items() if a.pin and not a.needs_work}
-    return replace(found, request=found.request.with_axes(stand_in=pins), findings=tuple(findings))
+    return replace(found, request=found.request.with_axes(size_hint=pins), findings=tuple(findings))
 
 
 def _with_signs(loop: PassLoop, request: Request, found: Survey) -> Survey:
@@ -125,7 +129,8 @@ def _with_signs(loop: PassLoop, request: Request, found: Survey) -> Survey:
     taken, doubted = hidden_trace.read(job.analyse(loop.model, declared), declared, choices, named)
     found = _recover(job, loop.model, request, taken) if taken else found
     disputed = frozenset(sign.output for sign in (*taken, *doubted) if sign.output)
-    return replace(found, findings=tuple(choices.findings.values()), disputed=disputed)
+    findings, guesses = tuple(choices.findings.values()), tuple(choices.guesses.values())
+    return replace(found, findings=findings, guesses=guesses, disputed=disputed)
 
 
 def _without_forced_pins(job: Job, model: ir.Model, request: Request) -> Request:
@@ -185,13 +190,13 @@ def _recover(job: Job, model: ir.Model, request: Request, signs: Sequence[Sign] 
     required = {
         s: min(max(s.traced, low), high or max(s.traced, low)) for s, (low, high) in ranges.items()
     }
-    sizes = traced.stand_ins(
+    sizes = traced.size_hints(
         list(binding.symbols.values()), analysis.solver.conditions(), known, required
     )
     request = request.with_axes(
         maybe_traced={s.name: frozenset(row[s] for row in alternatives) for s in best},
         traced={s.name: n for s, n in best.items()},
-        stand_in={s.name: n for s, n in sizes.items()},
+        size_hint={s.name: n for s, n in sizes.items()},
     )
     baked = {s.name for symbols in pins.values() for s in symbols} | {s.name for s in best}
     baked |= set(job.options.traced) - {request.batch}

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from onnxfix._exports.matching import RESIZING, Matching, Side, attributes
 from onnxfix._graphs import key, label
 from onnxfix._results import Finding
-from onnxfix._shapes.ops.slicing import HUGE
 from onnxfix._shapes.others import Counterpart, Use
+from onnxfix._shapes.values import HUGE
 from onnxfix._sizes.algebra import Kind
 
 

@@ -4,59 +4,59 @@ from __future__ import annotations
 
 import enum
 
-from onnxfix._passes import (
+from onnxfix._passes.base import Pass
+from onnxfix._passes.batch import function_bodies, looped_batch, own_scale, rows
+from onnxfix._passes.serving import (
+    batch_first,
+    class_maps,
+    constant_branches,
+    fixed_sequences,
+    pin_axes,
+)
+from onnxfix._passes.sizes import (
     adaptive_pool,
     baked_index,
     baked_output_shape,
     baked_reshape,
     baked_size,
     bare_squeeze,
-    batch_first,
-    class_maps,
-    constant_branches,
     dropped_default,
-    fixed_sequences,
     fixed_size,
     folded_constant,
-    folded_position,
     frozen_scale,
-    function_bodies,
     guards,
-    inline_functions,
     input_shapes,
-    ir_version,
-    lone_window,
-    looped_batch,
-    misaligned_operand,
     moved_constant,
-    non_spatial_norm,
-    operand_type,
-    opset,
     output_shape,
-    pin_axes,
     position_table,
     rule_failed,
     same_padding,
     sequence_pieces,
     short_table,
-    signal_rank,
     size_in_scalar,
-    split_by_count,
     stale_annotation,
     traced_at_one,
     unrolled_frames,
     unrolled_loop,
     whole_map_pool,
 )
-from onnxfix._passes.base import Pass
-from onnxfix._passes.batch import own_scale, rows
+from onnxfix._passes.validity import (
+    inline_functions,
+    ir_version,
+    misaligned_operand,
+    non_spatial_norm,
+    operand_type,
+    opset,
+    signal_rank,
+    split_by_count,
+)
 
 
 class Stage(enum.Enum):
     """The points at which the driver has something to decide before the next passes."""
 
     OPEN = enum.auto()  # the caller's own rules follow this stage
-    MEND = enum.auto()  # what keeps the original from running
+    VALIDITY = enum.auto()  # what keeps the original from running
     PREPARE = enum.auto()  # structure that no axis can be followed through
     SIZES = enum.auto()  # all planned from one analysis, in which numbers may be baked sizes
     SIZES_WORK = enum.auto()  # in place of SIZES, where no axis has to be freed
@@ -77,7 +77,7 @@ class Stage(enum.Enum):
 
 PASSES: dict[Stage, tuple[Pass, ...]] = {
     Stage.OPEN: (ir_version.PASS, inline_functions.PASS),
-    Stage.MEND: (
+    Stage.VALIDITY: (
         misaligned_operand.LEGACY_PASS,
         non_spatial_norm.PASS,
         opset.PASS,
@@ -97,7 +97,6 @@ PASSES: dict[Stage, tuple[Pass, ...]] = {
         rule_failed.PASS,
         fixed_size.PASS,
         traced_at_one.PASS,
-        lone_window.PASS,
         bare_squeeze.PASS,
         baked_reshape.PASS,
         baked_size.PASS,
@@ -111,7 +110,6 @@ PASSES: dict[Stage, tuple[Pass, ...]] = {
         position_table.PASS,
         unrolled_loop.PASS,
         size_in_scalar.PASS,
-        folded_position.PASS,
         moved_constant.PASS,
     ),
     Stage.SIZES_WORK: (bare_squeeze.PASS,),

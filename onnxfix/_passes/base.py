@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix._findings import REPORT_IT, Choices
+from onnxfix._findings import REPORT_IT, RefusalError
 from onnxfix._options import Options
-from onnxfix._results import Dims, Finding
+from onnxfix._results import Dims, Oracle
 from onnxfix._rewrite.edits import Guard, Rewrite
 from onnxfix._rewrite.expr import Expr
 from onnxfix._shapes.analysis import ShapeAnalysis
+from onnxfix._shapes.guesses import Choices
 from onnxfix._shapes.request import Request
 from onnxfix._shapes.walk import Recogniser
 from onnxfix._sizes.fitting import At
@@ -30,8 +31,6 @@ class Goal:
     defaults: Mapping[
         str, frozenset[str]
     ]  # the inputs that have one, with the nodes that read them
-    suspects: Sequence[Finding] = ()  # that the survey left open
-    disputed: frozenset[str] = frozenset()  # outputs whose declared shape a suspect contradicts
     # The batch axis of the outputs for which a trace above 1 shows it, or a declaration says it.
     batch_outputs: Mapping[str, int] = field(default_factory=dict)
 
@@ -51,6 +50,7 @@ class Context:
     evaluate: Callable[[Expr, At], np.ndarray | None]
     # These values of the model at the traced sizes, as far as the runtime gives them.
     compute: Callable[[Sequence[str]], dict[str, np.ndarray]]
+    earlier: Sequence[Rewrite] = ()  # what the passes before this one planned, from this analysis
 
     @property
     def analysis(self) -> ShapeAnalysis:
@@ -68,7 +68,10 @@ class Pass:
 
     name: str
     plan: Callable[[Context], Rewrite]
-    preserves_values: bool = True  # at the traced size
+    # The strongest that it can be held to. A pass that changes values on purpose says "upstream",
+    # and one that keeps the meaning of a form which nothing can run says "none".
+    oracle: Oracle = "runtime"
     changes_nodes: bool = True  # False for a pass that only writes shapes or versions
     advice: str = REPORT_IT  # if it is rolled back
+    refusal: type[RefusalError] = RefusalError  # what its refused findings mean to the search
     recognise: Recogniser | None = None  # joins the analysis that the size passes share

@@ -20,11 +20,8 @@ MATCHES_PER_NODE = 100  # the rewriter matches new nodes again, so a rule can go
 
 
 def passes(rules: Iterable[Any]) -> list[Pass]:
-    """One pass for each rule or rule set in a list. A lone one is a list of one."""
-    items = [rules] if isinstance(rules, RewriteRule | RewriteRuleSet) else rules
-    if not isinstance(items, Iterable):
-        raise InputError(f"rules must be a list of onnxscript rewrite rules, not {rules!r}")
-    return [_as_pass(item, index) for index, item in enumerate(items)]
+    """Return one pass for each rule or rule set."""
+    return [_as_pass(item, index) for index, item in enumerate(rules)]
 
 
 def _as_pass(item: object, index: int) -> Pass:

@@ -68,6 +68,10 @@ class Rewrite:
     findings: list[Finding] = field(default_factory=list)
     guards: list[Guard] = field(default_factory=list)  # limits that the changes bring
     opset: int = 0  # the least that the changes need, besides that of their new operators
+    # For the passes that are planned next from the same analysis: the operands that this one has
+    # accounted for, and the lengths along which the constants that it rebuilt count, by their node.
+    explained: set[tuple[ir.Node, int]] = field(default_factory=set)
+    ramps: dict[ir.Node, list[Size]] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return any((self.regroup, self.decisions, self.edits, self.outputs, self.transform))

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix._findings import Choices
+from onnxfix._shapes.guesses import Choices, axes_of
 from onnxfix._shapes.others import Counterpart, Others
 from onnxfix._shapes.request import Binding
 from onnxfix._sizes.algebra import Kind, Size, Symbol
@@ -141,8 +141,6 @@ class ShapeAnalysis:
     constants: dict[tuple[ir.Node, int], Shape] = field(default_factory=dict)
     indexings: list[Indexing] = field(default_factory=list)
     across: list[Across] = field(default_factory=list)
-    # The operands whose values in the other exports a pass has accounted for.
-    explained: set[tuple[ir.Node, int]] = field(default_factory=set)
     _facts: dict[type, dict[ir.Node, Any]] = field(default_factory=dict)
     _seen: dict[int, dict[Size, None]] = field(default_factory=dict)
 
@@ -168,6 +166,12 @@ class ShapeAnalysis:
         value = node.inputs[index]
         assert value is not None
         return self.tensors[value]
+
+    def axes_at(self, node: ir.Node) -> frozenset[str]:
+        """Return the input axes that the shapes around a node depend on."""
+        shapes = [self.used_shape(node, index) for index in range(len(node.inputs))]
+        shapes += map(self.shape, node.outputs)
+        return axes_of(dim.size for shape in shapes if shape for dim in shape)
 
     def facts(self, kind: type[Fact]) -> dict[ir.Node, Fact]:
         """The facts of one class, by the node that they are about."""

@@ -92,3 +92,16 @@ class EndsThenStarts:
 @dataclass(frozen=True)
 class ByDistance:
     """The constant that a product takes is a table by distance, and no layer's weights."""
+
+
+@dataclass(frozen=True)
+class Shifted:
+    """A node moves scores that have `distances` for each of its `queries`."""
+
+    queries: Dim
+    distances: Dim
+
+
+@dataclass(frozen=True)
+class ZeroEnds:
+    """A Pad puts zeros on both sides of a table by distance."""

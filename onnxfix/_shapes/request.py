@@ -21,14 +21,14 @@ class FreeAxis:
     declared: bool  # whether the file already calls it dynamic
     traced: int | None = None
     pin: int | None = None  # the size at which it is to be fixed again
-    stand_in: int = 0  # a size at which the model should run, where `traced` is unknown
+    size_hint: int = 0  # a size at which the model should run, where `traced` is unknown
     follows: Size | None = None  # the other axes, where the graph ties it to them
     maybe_traced: frozenset[int] = frozenset()  # other sizes that fit the file as well
     baked: bool = False  # it is declared, and the graph holds its traced size
 
     @property
     def size(self) -> int:
-        return self.traced or self.stand_in
+        return self.traced or self.size_hint
 
     @property
     def needs_work(self) -> bool:

@@ -47,7 +47,7 @@ def listed_axes(analysis: ShapeAnalysis, node: ir.Node, index: int) -> Iterator[
             yield from analysis.shape(source.inputs[0]) or ()
 
 
-def maker(analysis: ShapeAnalysis, value: ir.Value, axis: int) -> ir.Node | None:
+def axis_origin(analysis: ShapeAnalysis, value: ir.Value, axis: int) -> ir.Node | None:
     """The node at which an axis begins. None for an axis of an input."""
     while (node := value.producer()) is not None:
         index = node.outputs.index(value)
@@ -61,8 +61,11 @@ def maker(analysis: ShapeAnalysis, value: ir.Value, axis: int) -> ir.Node | None
 
 
 def holds_no_rows(analysis: ShapeAnalysis, value: ir.Value, axis: int) -> bool:
-    """Whether a node made the axis while it passed others on: features, or the 1 of a mean."""
-    node = maker(analysis, value, axis)
+    """Return whether the axis is a node's own, and so cannot be the batch.
+
+    That holds for the features of a Gemm, and for the 1 that `ReduceMean<keepdims=1>` leaves.
+    """
+    node = axis_origin(analysis, value, axis)
     return node is not None and node.op_type not in REGROUPING and bool(analysis.lanes.get(node))
 
 
@@ -193,7 +196,7 @@ def mixing(analysis: ShapeAnalysis, symbol: Symbol) -> list[Across]:
     ]
 
 
-def absorber(analysis: ShapeAnalysis, symbol: Symbol) -> ir.Node | None:
+def first_merging_reshape(analysis: ShapeAnalysis, symbol: Symbol) -> ir.Node | None:
     """A Reshape whose -1 takes an axis along with others, before a node works across them all.
 
     Traced at 1, the axis may as well have belonged to the number beside it: `[5, batch, seq]` gives
@@ -246,7 +249,7 @@ def only_routes(analysis: ShapeAnalysis, symbol: Symbol) -> bool:
     )
 
 
-def picker(analysis: ShapeAnalysis, symbol: Symbol) -> ir.Node | None:
+def first_constant_index(analysis: ShapeAnalysis, symbol: Symbol) -> ir.Node | None:
     """The first node that takes some indices along an axis by their number, as `x[0]` does."""
     size = Size.of(symbol)
     for across in analysis.across:
@@ -264,7 +267,7 @@ def picker(analysis: ShapeAnalysis, symbol: Symbol) -> ir.Node | None:
     return None
 
 
-def reader(analysis: ShapeAnalysis, symbol: Symbol) -> ir.Node | None:
+def first_size_use(analysis: ShapeAnalysis, symbol: Symbol) -> ir.Node | None:
     """The first node that computes with the size of an axis, as a mean does that divides by it."""
     tainted: set[ir.Value | None] = set()
     for node in analysis.nodes:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix._findings import Choices
 from onnxfix._shapes.analysis import (
     Across,
     How,
@@ -22,7 +21,8 @@ from onnxfix._shapes.analysis import (
     SizeOperand,
     Tensor,
 )
-from onnxfix._shapes.readings import Sighting
+from onnxfix._shapes.from_exports import Observation
+from onnxfix._shapes.guesses import Choices
 from onnxfix._sizes.algebra import Kind, Size, SizeSource, Symbol
 from onnxfix._sizes.dims import Dim
 from onnxfix._sizes.fitting import Series
@@ -54,7 +54,7 @@ class Unknowns:
     places: dict[Symbol, Place] = field(default_factory=dict)
     defaults: list[tuple[Turn, Callable[[], None], Dim | None]] = field(default_factory=list)
     decided_early: list[Symbol] = field(default_factory=list)  # see `Site.hinges_on`
-    sightings: list[Sighting] = field(default_factory=list)
+    observations: list[Observation] = field(default_factory=list)
 
 
 class Site:
@@ -117,7 +117,7 @@ class Site:
                 elsewhere = self.analysis.others.constant_axes(*use, traced)
                 for dim, series in zip(self.analysis.constants[use], elsewhere, strict=False):
                     if 1 not in series.values:  # an exporter may leave that to broadcasting
-                        self.sight(dim.size, series)
+                        self.observe(dim.size, series)
             shape = self.analysis.constants[use]
         return tuple(map(self.solver.resolve, shape))
 
@@ -205,16 +205,16 @@ class Site:
         found = self.analysis.others.axes(self.node.inputs[0], traced)
         return found[axis] if found and found[axis].points == like.points else None
 
-    def sight(self, size: Size, series: Series, near: Size | None = None) -> None:
+    def observe(self, size: Size, series: Series, near: Size | None = None) -> None:
         """Record the values that a size has in the other exports."""
         if size.has(Kind.MAYBE_BAKED):
-            self.unknowns.sightings.append(Sighting(self.node, size, series, near))
+            self.unknowns.observations.append(Observation(self.node, size, series, near))
 
     def moving(self, series: Series, near: Size | None) -> Size:
         """A number that is known to be baked, since it differs among the exports."""
         traced = series.values[0]
         size = self.maybe_baked(max(traced, 1), unit=True).size + min(traced - 1, 0)
-        self.sight(size, series, near)
+        self.observe(size, series, near)
         return size
 
     def hinges_on(self, dim: Dim) -> None:

@@ -141,7 +141,7 @@ def _oddness(row: dict[Symbol, int], batch: Sequence[Symbol]) -> tuple[float, ..
     return (rows, round(max(others) / min(others)), -roundness, max(others) / min(others))
 
 
-def stand_ins(
+def size_hints(
     symbols: Sequence[Symbol],
     conditions: Sequence[Condition],
     fixed: dict[Symbol, int],

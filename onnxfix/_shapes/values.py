@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ from onnxfix._sizes.dims import Dim
 
 MAX_INTEGERS = 1 << 20  # index tables are checked by value
 MAX_FLOATS = 256
+HUGE = 2**31 - 1  # exporters write this, or more, for "to the end"
+OnSizes = Callable[..., Size | None] | None
 
 
 def stored(tensor: ir.TensorProtocol) -> Tensor:
@@ -86,7 +88,7 @@ def _clip_operators(op: Site) -> tuple[Callable[..., Any], Callable[..., Size]]:
 
 
 # operator: (on arrays, on sizes)
-_ELEMENTWISE: dict[str, tuple[Callable[..., Any], Callable[..., Size | None] | None]] = {
+_ELEMENTWISE: dict[str, tuple[Callable[..., Any], OnSizes]] = {
     "Add": (np.add, operator.add),
     "Sub": (np.subtract, operator.sub),
     "Mul": (np.multiply, operator.mul),
@@ -163,48 +165,62 @@ def _as_sizes(op: Site, index: int) -> np.ndarray:
 
 
 def _compute(op: Site, shape: tuple[int, ...]) -> None:
-    result, kind = op.results[0], op.node.op_type
-    tensors = [op.tensor(index) for index in op.present()]
-    on_sizes: Callable[..., Size | None] | None
-    if kind == "Cast":
-        dtype = ir.DataType(op.attr("to")).numpy()
-        on_arrays, on_sizes = (lambda a: a.astype(dtype)), None if dtype.kind == "b" else _same
-    else:
-        on_arrays, on_sizes = _clip_operators(op) if kind == "Clip" else _ELEMENTWISE[kind]
+    """Apply an elementwise operator to its operands' traced values, and to their sizes."""
+    result, tensors = op.results[0], [op.tensor(index) for index in op.present()]
+    on_arrays, on_sizes = _operators(op)
+    traced = None
     if all(t.value is not None for t in tensors):
         value = np.asarray(on_arrays(*(t.value for t in tensors)))
-        result.value = value if value.dtype.kind in "biuf" else None
-    if all(t.sizes is None for t in tensors) or any(
-        t.value is None and t.sizes is None for t in tensors
-    ):
-        return
-    if kind == "Div" and (result.value is None or result.value.dtype.kind == "f"):
-        on_sizes = Size.divide
-    known, result.value = result.value, None
+        traced = value if value.dtype.kind in "biuf" else None
+    is_known = all(t.value is not None or t.sizes is not None for t in tensors)
+    if is_known and any(t.sizes is not None for t in tensors):
+        operands, on_sizes = _with_quotients(op, traced, on_sizes)
+        sizes = np.empty(shape, object)
+        for at in np.ndindex(shape):
+            elements: list[Any] = [operand[at] for operand in operands]
+            sizes[at] = _element(op, on_sizes, elements, None if traced is None else traced[at])
+        set_sizes(result, sizes)
+    result.value = traced
+
+
+def _operators(op: Site) -> tuple[Callable[..., Any], OnSizes]:
+    """Return the node's function on arrays, and the one on sizes if it has one."""
+    if op.node.op_type == "Cast":
+        dtype = ir.DataType(op.attr("to")).numpy()
+        return (lambda a: a.astype(dtype)), None if dtype.kind == "b" else _same
+    return _clip_operators(op) if op.node.op_type == "Clip" else _ELEMENTWISE[op.node.op_type]
+
+
+def _with_quotients(
+    op: Site, traced: np.ndarray | None, on_sizes: OnSizes
+) -> tuple[Sequence[np.ndarray], OnSizes]:
+    """Return the operands as sizes, and the function to apply to them.
+
+    A division of floats is kept as a ratio, so that `Ceil(seq / 4.0)` can become `(seq+3)//4`.
+    """
+    result, kind, ratios = op.results[0], op.node.op_type, op.tensor(0).ratios
     operands = np.broadcast_arrays(*(_as_sizes(op, index) for index in op.present()))
-    plain = (t.value for t in tensors if t.sizes is None and t.value is not None)
-    if on_sizes is Size.divide and not any(np.any(value % 1) for value in plain):
-        result.ratios = operands[0], operands[1]
-    elif (ratios := tensors[0].ratios) is not None and kind in ("Floor", "Ceil", "Cast"):
-        if kind == "Cast" and dtype.kind == "f":
-            result.ratios = ratios
-        elif on_sizes is not None:
-            operands, on_sizes = ratios, ceil_div if kind == "Ceil" else operator.floordiv
-    sizes = np.empty(shape, object)
-    for at in np.ndindex(shape):
-        elements: list[Any] = [operand[at] for operand in operands]
-        size: Size | None
-        traced: Any = None if known is None else known[at]
-        whole = traced is not None and traced % 1 == 0
-        if traced is not None and whole and all(e.number is not None for e in elements):
-            size = Size.of(traced)
-        else:
-            size = on_sizes(*elements) if on_sizes else None
-        if size is None or (traced is not None and size.traced != traced):
-            size = op.unknown(None if traced is None else int(traced)).size
-        sizes[at] = size
-    set_sizes(result, sizes)
-    result.value = known
+    if kind == "Div" and (traced is None or traced.dtype.kind == "f"):
+        plain = (t.value for t in map(op.tensor, (0, 1)) if t.sizes is None and t.value is not None)
+        if not any(np.any(value % 1) for value in plain):
+            result.ratios = operands[0], operands[1]
+        return operands, Size.divide
+    if ratios is None or kind not in ("Floor", "Ceil", "Cast") or on_sizes is None:
+        return operands, on_sizes
+    if kind == "Cast" and ir.DataType(op.attr("to")).numpy().kind == "f":
+        result.ratios = ratios
+        return operands, on_sizes
+    return ratios, ceil_div if kind == "Ceil" else operator.floordiv
+
+
+def _element(op: Site, on_sizes: OnSizes, elements: list[Size], traced: Any) -> Size:
+    """Return one element of the result. It is unknown unless its formula gives the traced value."""
+    if traced is not None and traced % 1 == 0 and all(e.number is not None for e in elements):
+        return Size.of(traced)
+    size = on_sizes(*elements) if on_sizes else None
+    if size is None or (traced is not None and size.traced != traced):
+        return op.unknown(None if traced is None else int(traced)).size
+    return size
 
 
 def _move(op: Site, shape: tuple[int, ...]) -> None:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxfix._budget import seconds_left
 from onnxfix._graphs import key
-from onnxfix._shapes import ops, readings, values
+from onnxfix._shapes import from_exports, ops, values
 from onnxfix._shapes.analysis import Reading, Shape, ShapeAnalysis, Tensor
 from onnxfix._shapes.facts import Unruled
 from onnxfix._shapes.ops.creation import keep_as_number
@@ -37,22 +37,22 @@ def analyse(
     for _ in range(MAX_WALKS):
         walk = _Walk(ShapeAnalysis(model, reading), Unknowns(prior), recognisers)
         for condition in limits:
-            readings.limit(walk.analysis, condition)
+            from_exports.limit(walk.analysis, condition)
         walk.run()
         if not (late := walk.freed_late()):
             break
         prior = prior | late
         # A size that is known from the start is not settled again, so its limits must stay too.
         nodes = {node for node, _, _ in prior}
-        limits = [c for c in readings.limits(walk.analysis) if c.node in nodes]
+        limits = [c for c in from_exports.limits(walk.analysis) if c.node in nodes]
     return walk.analysis
 
 
-def _sight(site: Site, value: ir.Value, shape: Shape) -> None:
+def _observe(site: Site, value: ir.Value, shape: Shape) -> None:
     source = site.analysis.used_shape(site.node, 0) if site.has(0) else None
     same_axes = source and len(source) == len(shape) and site.node.op_type != "Reshape"
     for axis, series in enumerate(site.analysis.others.axes(value, [d.traced for d in shape])):
-        site.sight(shape[axis].size, series, source[axis].size if source and same_axes else None)
+        site.observe(shape[axis].size, series, source[axis].size if source and same_axes else None)
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class _Walk:
                     analysis.see(seen)
         self._graph(analysis.model.graph)
         self._meet_outputs()
-        readings.settle(analysis, self.unknowns.sightings)
+        from_exports.settle(analysis, self.unknowns.observations)
         self._apply_defaults()
         for symbol, (node, _, _) in self.unknowns.places.items():
             keep_as_number(analysis, symbol, node)
@@ -121,7 +121,7 @@ class _Walk:
             for value, tensor in zip(node.outputs, site.results, strict=True):
                 analysis.tensors[value] = tensor
                 if site.repairing and analysis.others:
-                    _sight(site, value, tensor.shape or ())
+                    _observe(site, value, tensor.shape or ())
                 for axis, dim in enumerate(tensor.shape or ()):
                     if dim.static:
                         continue

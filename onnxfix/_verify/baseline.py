@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxfix._findings import RefusalError
 from onnxfix._graphs import dims_of, key, last_node, with_bodies
+from onnxfix._results import Oracle
 from onnxfix._rewrite.saved_shapes import set_dims, strip, stripped
 from onnxfix._shapes.request import Request
 from onnxfix._verify import precision, ties
@@ -20,7 +21,7 @@ from onnxfix._verify.rows import as_row
 from onnxfix._verify.runner import Feed, Outputs, StagedModel, same_feed
 from onnxfix._verify.runtime import RunError
 
-ORIGINAL = "the original, at the traced size"
+ORIGINAL = "the original"
 
 
 @dataclass(frozen=True)
@@ -31,20 +32,26 @@ class Verdict:
     why: str | None = None
     node: ir.Node | None = None
     error: RunError | None = None
+    oracle: Oracle = "runtime"
+
+
+UNCOMPARED = Verdict(None, oracle="none")
 
 
 @dataclass(frozen=True)
 class BaselineRun:
     """The outputs that every pass must keep, and what the checker says of their model."""
 
-    name: str
+    subject: str  # what the report calls its model
     staged: StagedModel
     request: Request
     runs: tuple[tuple[Feed, Outputs], ...]  # the first has the kind of inputs used from then on
     complaint: str | None
 
     @classmethod
-    def of(cls, job: Job, model: ir.Model, request: Request, name: str = ORIGINAL) -> BaselineRun:
+    def of(
+        cls, job: Job, model: ir.Model, request: Request, subject: str = ORIGINAL
+    ) -> BaselineRun:
         job.progress("running the original")
         staged = job.runner.load(model)
         try:
@@ -59,7 +66,11 @@ class BaselineRun:
             with contextlib.suppress(RunError):
                 feed = job.feed(request.bind(), {}, sampler=real)
                 runs.append((feed, job.runner.run(staged, feed)))
-        return cls(name, staged, request, tuple(runs), job.runner.runtime.check(staged.data))
+        return cls(subject, staged, request, tuple(runs), job.runner.runtime.check(staged.data))
+
+    @property
+    def name(self) -> str:
+        return f"{self.subject}, at the traced size"
 
     @property
     def feed(self) -> Feed:
@@ -134,47 +145,58 @@ class BaselineRun:
 
 
 def check_early_pass(
-    job: Job, request: Request, before: ir.Model, after: ir.Model, altered: Collection[str]
+    job: Job,
+    request: Request,
+    before: ir.Model,
+    after: ir.Model,
+    oracle: Oracle,
+    changed: Collection[str],
 ) -> Verdict:
-    """Check a pass that came before the baseline, on a model that may not run as a whole.
+    """Check a pass on a model that may not run as a whole, against the best oracle that answers.
 
-    `altered` has the nodes whose values the pass is meant to change.
+    `oracle` is the strongest that the pass can be held to, and `changed` has its nodes.
     """
-    before, after, runner = stripped(before), stripped(after), job.runner
-    if not altered:
+    before, after = stripped(before), stripped(after)
+    if oracle == "runtime":
         with contextlib.suppress(RefusalError):
             return BaselineRun.of(job, before, request).check(job, after)
-        if before.opset_imports[""] != after.opset_imports[""]:  # too old for the runtime
-            with contextlib.suppress(RunError):
-                return _evaluated(job, request, before, after)
-    elif upstream := _upstream(before, altered):
         with contextlib.suppress(RunError):
-            feed, want = job.first_run(runner.exposing(before, list(upstream)), request.bind())
-            got = runner.run(runner.exposing(after, list(upstream)), feed)
-            differences = zip(
-                map(runner.tolerance.difference, got, want), upstream.values(), strict=True
-            )
-            why, node = next(((why, n) for why, n in differences if why), (None, None))
-            return Verdict("the original, upstream of the change", why, node)
-    return Verdict(None)
+            return _in_the_evaluator(job, request, before, after)
+    with contextlib.suppress(RunError):
+        return _upstream_only(job, request, before, after, changed)
+    return UNCOMPARED
 
 
-def _evaluated(job: Job, request: Request, before: ir.Model, after: ir.Model) -> Verdict:
-    """Compare every value of an opset conversion in ONNX's reference evaluator.
+def _upstream_only(
+    job: Job, request: Request, before: ir.Model, after: ir.Model, changed: Collection[str]
+) -> Verdict:
+    runner, kept = job.runner, {value.name for node in after.graph for value in node.outputs}
+    upstream = {n: node for n, node in _upstream(before, changed).items() if n in kept}
+    if not changed or not upstream:
+        return UNCOMPARED
+    feed, want = job.first_run(runner.exposing(before, list(upstream)), request.bind())
+    got = runner.run(runner.exposing(after, list(upstream)), feed)
+    differences = zip(map(runner.tolerance.difference, got, want), upstream.values(), strict=True)
+    why, node = next(((why, n) for why, n in differences if why), (None, None))
+    return Verdict("the original, upstream of the change", why, node, oracle="upstream")
+
+
+def _in_the_evaluator(job: Job, request: Request, before: ir.Model, after: ir.Model) -> Verdict:
+    """Compare every value that both models have, in ONNX's reference evaluator.
 
     That has faults of its own in old opsets: before opset 7 it counts the pads of an AveragePool.
-    So a difference that starts at a node which the conversion left alone says nothing.
+    So a difference that starts at a node which the pass left alone says nothing.
     """
     runner, feed = job.runner, job.feed(request.bind(), {})
     old, new = ({key(node): node for node in model.graph} for model in (before, after))
     names = [name for name in old if name in new]
     want, got = (runner.evaluate(runner.exposing(model, names), feed) for model in (before, after))
-    against = "the original, in ONNX's reference evaluator"
+    agreed = Verdict("the original, in ONNX's reference evaluator", oracle="reference-evaluator")
     for name, a, b in zip(names, got, want, strict=True):
         if why := runner.tolerance.difference(a, b):
             changed = _form(old[name]) != _form(new[name])
-            return Verdict(against, why, new[name]) if changed else Verdict(None)
-    return Verdict(against)
+            return replace(agreed, why=why, node=new[name]) if changed else UNCOMPARED
+    return agreed
 
 
 def _form(node: ir.Node) -> tuple[object, ...]:

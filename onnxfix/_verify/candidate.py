@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from onnxfix._results import Finding
 from onnxfix._shapes.analysis import ShapeAnalysis
+from onnxfix._shapes.guesses import Guess
 from onnxfix._shapes.request import Request
 from onnxfix._verify.baseline import BaselineRun
+
+
+@dataclass(frozen=True)
+class Resizing:
+    """The step that repaired the baked sizes, which can be taken again with other answers."""
+
+    request: Request  # the axes that it freed
+    model: ir.Model  # its result
+    questions: Collection[str]  # the IDs of those that it asked
+    under: Callable[[Mapping[str, str]], ir.Model]  # raises `RefusalError` if that fails
 
 
 @dataclass(frozen=True)
@@ -21,13 +31,15 @@ class Candidate:
     request: Request
     analysis: ShapeAnalysis  # literal, with the axes of the request
     baseline: BaselineRun | None
-    findings: tuple[Finding, ...]
+    guesses: tuple[Guess, ...]
+    passes: frozenset[str]  # the names of those that changed it
+    resizing: Resizing
     edited: bool  # whether a node differs from the baseline's
-    trusted: bool  # whether the baseline computes what the original does
+    trusted: bool  # whether the baseline is meant to compute what the original does
     unbatched: ir.Model | None = None  # with the other axes free, and the batch as traced
     ragged: Mapping[str, int] = field(default_factory=dict)  # see `looped_batch`
-    # The rows are worked in groups although this node of the original picks them by number.
-    picker: ir.Node | None = None
+    # The samples are worked in groups although this node of the original picks them by number.
+    first_constant_index: ir.Node | None = None
     needs_rows: bool = False  # it is refused unless its batch is verified
 
     @property

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import enum
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from onnxfix._results import Axis
 
-FAR = 64  # a mask that was carried beyond the traced size needs an answer at this size at least
 
-
-class Answer(enum.Enum):
-    """Where an independent answer comes from."""
+class OracleKind(enum.Enum):
+    """Where an independent output comes from."""
 
     TRUE = enum.auto()  # the source model, by a reference or by expected outputs
     ROWS = enum.auto()  # the original, on the same rows in another batch
     PADDED = enum.auto()  # the original, on the same input made longer
+    ORIGINAL = enum.auto()  # the original, at a size that it takes as it is
     STEPS = enum.auto()  # the model itself, called in steps with its own cache
 
 
@@ -25,10 +23,10 @@ class Answer(enum.Enum):
 class Comparison:
     """The candidate's outputs for one feed were held against an answer, and not refuted."""
 
-    answer: Answer
+    answer: OracleKind
     source: str
     sizes: Mapping[str, int]  # of the axes for which the answer is independent
-    telling: frozenset[str]  # the outputs on which it could have failed
+    discriminating: frozenset[str]  # the outputs on which it could have failed
     doubt: str | None = None  # why it came out neither as agreement nor as a difference
     against: bool = False  # the original itself contradicts this kind of answer
     flat: frozenset[str] = frozenset()  # the axes along which the input was the same throughout
@@ -38,42 +36,28 @@ class Comparison:
 class Demands:
     """What the comparisons along one axis must come to."""
 
-    outputs: Collection[str]  # each of these must have been telling
+    outputs: Collection[str]  # each of these must have been able to fail
     maybe_traced: Collection[int] | None  # the sizes that fit the export; None if any might
     pin: int | None = None
-    top: int | None = None  # the largest size that its limits and its range allow
     low: int = 1
-    # The graph masks by position, so a window wider than the trace may show at longer sizes only.
-    masks: bool = False
-    freed: bool = False  # the original took the traced size only
-    # For each stride at which a pad or a guess may round otherwise: a size's remainder, and how
-    # many different ones the answers must have.
-    remainders: Sequence[tuple[Callable[[int], int], int]] = ()
-    # For the axis, and for each size that a stride makes of it: whether a size of the axis moves
-    # that to neither 1 nor its traced value.
-    moves: Sequence[Callable[[int], bool]] = ()
-    # Each node whose size was a guess, and whether the other reading differs at a size of the axis.
-    guesses: Sequence[tuple[str, Callable[[int], bool]]] = ()
-    twins: Collection[str] = ()  # the lengths that were as long, and may be taken for this one
-    no_answer: str | None = None  # why the original gives none
-    doubt: str | None = None  # that only true answers can clear
-    unseen: str | None = None  # what the true answers would not have shown
+    top: int | None = None  # the largest size that its limits and its range allow
+    has_exports: bool = False  # whether other exports differ along it
+    no_oracle: str | None = None  # why the original is no oracle for it
 
 
-def grade(axis: Axis, traced: int, demands: Demands, comparisons: Sequence[Comparison]) -> Axis:
-    """`axis` with its level, its compared sizes and its reason. `traced` may be a stand-in."""
+def grade(axis: Axis, demands: Demands, comparisons: Sequence[Comparison]) -> Axis:
+    """Return `axis` with its level, its compared sizes, and how far it is verified or why not."""
     own = [c for c in comparisons if axis.name in c.sizes]
-    if demands.doubt is not None:
-        own = [c for c in own if c.answer is Answer.TRUE]
     voided = {c.answer for c in own if c.against}
     agreed = [c for c in own if c.doubt is None and c.answer not in voided]
-    told = [c for c in agreed if (c.telling and axis.name not in c.flat) or not demands.outputs]
-    outside = [c for c in told if c.answer is not Answer.STEPS]
-    if agreed and all(c.answer is Answer.STEPS for c in agreed):
-        reason: str | None = "that would not show a window or a branch at longer sizes"
-    else:
-        reason = _shortfall(axis.name, traced, demands, agreed, outside) or demands.unseen
-    if reason is not None or any(c.answer is Answer.TRUE and c.doubt for c in own):
+    if demands.outputs:
+        told = [c for c in agreed if c.discriminating and axis.name not in c.flat]
+    else:  # no output rests on the data, so the original agrees with itself at any size
+        told = [c for c in agreed if c.answer is OracleKind.TRUE]
+    outside = [c for c in told if c.answer is not OracleKind.STEPS]
+    reason = _lack(axis.name, demands, agreed, told)
+    reach, reason = (0, reason) if reason else _reach(axis, demands, outside)
+    if reason is not None or any(c.answer is OracleKind.TRUE and c.doubt for c in own):
         reason = next((c.doubt for c in own if c.doubt), reason)
     return replace(
         axis,
@@ -81,59 +65,59 @@ def grade(axis: Axis, traced: int, demands: Demands, comparisons: Sequence[Compa
         checked_against=tuple(dict.fromkeys(c.source for c in told or agreed)),
         compared=tuple(sorted({c.sizes[axis.name] for c in told})),
         reason=reason,
+        verified_up_to=None if reason or axis.batch else reach,
     )
 
 
-def _shortfall(
-    name: str, traced: int, demands: Demands, agreed: list[Comparison], told: list[Comparison]
+def _lack(
+    name: str, demands: Demands, agreed: list[Comparison], told: list[Comparison]
 ) -> str | None:
-    if not agreed and demands.doubt is not None:
-        return f"{demands.doubt}, and only a true answer can clear it"
+    """Return why no comparison counts at all, if none does."""
+    if not told and not demands.outputs:
+        return "no output rests on the data, so only true outputs can verify it"
     if not agreed:
-        return demands.no_answer or "no independent answer covers it"
+        return demands.no_oracle or "no independent output covers it"
+    if all(c.answer is OracleKind.STEPS for c in agreed):
+        return "that would not show a window or a branch at longer sizes"
     if not told and all(name in c.flat for c in agreed):
         return "the example is the same all along it, which hides most faults"
-    sizes = {c.sizes[name] for c in told}
-    if demands.pin is not None:
-        counted = [c for c in told if c.sizes[name] == demands.pin]
-        if sizes and not counted:
-            return f"no answer covers {demands.pin}, its only size"
-    elif len(sizes) == 1 and not _is_new(min(sizes), demands):
-        return "that may be the traced size, so an answer at another is needed"
-    else:
-        counted = [c for c in told if demands.maybe_traced is None or c.sizes[name] != traced]
-    if silent := [n for n in demands.outputs if not any(n in c.telling for c in counted)]:
-        return f"the comparison could not have failed: {silent[0]!r} was empty or ignored the input"
-    return None if demands.pin is not None else _gap(name, traced, demands, counted)
-
-
-def _is_new(size: int, demands: Demands) -> bool:
-    only_size = demands.low == demands.top == size
-    return only_size or (demands.maybe_traced is not None and size not in demands.maybe_traced)
-
-
-def _gap(name: str, traced: int, demands: Demands, counted: list[Comparison]) -> str | None:
-    """Which sizes that the axis takes are of a kind that no comparison was at."""
-    sizes = [c.sizes[name] for c in counted]
-    takes_longer = demands.top is None or demands.top > traced
-    only_padded = all(c.answer is Answer.PADDED for c in counted)
-    only_shorter = demands.maybe_traced is not None and max(sizes, default=traced) <= traced
-    if takes_longer and (only_padded or (demands.masks and only_shorter)):
-        return f"no answer covers more than {traced if only_padded else max(sizes, default=traced)}"
-    far = min(max(2 * traced, FAR), demands.top or math.inf)
-    if demands.masks and demands.freed and takes_longer and max(sizes, default=traced) < far:
-        return f"the mask may have a window beyond {max(sizes)}, so an answer at {far} is needed"
-    true = [c.sizes[name] for c in counted if c.answer is Answer.TRUE]  # the original rounds alike
-    for remainder, needed in demands.remainders:
-        known = true if demands.maybe_traced is None else [traced, *true]
-        if len(set(map(remainder, known))) < needed:
-            return "a size may depend on the remainder by a stride, and not each has an answer"
-    if not all(any(map(moves, sizes)) for moves in demands.moves):
-        return "in every answer it is, or a stride rounds it to, 1 or what it was at export"
-    for node, differs in demands.guesses:
-        if not any(map(differs, sizes)):
-            return f"every answer fits another reading of {node} as well"
-    for twin in demands.twins:
-        if all(c.sizes.get(twin) == c.sizes[name] for c in counted):
-            return f"in every answer {twin} is as long, so the two may be confused"
     return None
+
+
+def _reach(axis: Axis, demands: Demands, told: list[Comparison]) -> tuple[int, str | None]:
+    """Return the largest size at which every output was compared, and why that is too little."""
+    sizes = {c.sizes[axis.name] for c in told}
+    counted = {size for size in sizes if _counts(size, axis, demands, len(sizes) > 1)}
+    if sizes and not counted and demands.pin is not None:
+        return 0, f"no output at {demands.pin}, its only size, was compared"
+    if sizes and not counted:
+        return 0, "that may be the traced size, so an output at another is needed"
+    tops = []
+    for output in demands.outputs:
+        own = counted.intersection(c.sizes[axis.name] for c in told if output in c.discriminating)
+        if not own:
+            return (
+                0,
+                f"no comparison could have failed: {output!r} was empty, NaN or constant",
+            )
+        tops.append(max(own))
+    reach, traced = min(tops, default=max(counted, default=0)), axis.traced or 0
+    if demands.pin is not None:
+        return reach, None
+    if axis.batch:
+        return reach, None if reach > 1 or demands.top == 1 else "no larger batch was compared"
+    takes_longer = demands.top is None or demands.top > traced
+    if reach <= traced and takes_longer and not demands.has_exports:
+        return 0, f"no independent output covers more than {traced}"
+    return max(reach, traced), None
+
+
+def _counts(size: int, axis: Axis, demands: Demands, has_several: bool) -> bool:
+    """Return whether a comparison at this size says more than the export itself does."""
+    if demands.pin is not None:
+        return size == demands.pin
+    if demands.low == demands.top == size:
+        return True
+    if has_several:  # not all of them can be the traced one
+        return size != axis.traced
+    return demands.maybe_traced is not None and size not in demands.maybe_traced

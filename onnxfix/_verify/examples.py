@@ -81,8 +81,8 @@ def with_example_ranks(request: Request, examples: Sequence[Example]) -> Request
     return replace(request, inputs={**request.inputs, **unranked})
 
 
-def _several(given: Arrays | Sequence[Arrays] | None) -> list[Mapping[str, Any]]:
-    sources: Any = [] if given is None else given if isinstance(given, list | tuple) else [given]
+def _several(given: Arrays | Sequence[Arrays]) -> list[Mapping[str, Any]]:
+    sources: Any = given if isinstance(given, list | tuple) else [given]
     if not all(isinstance(source, Mapping | str | os.PathLike) for source in sources):
         raise InputError(
             "inputs and expect take a dict of arrays by name, the path of a .npz file, "

@@ -22,6 +22,10 @@ def check_failed(node: ir.Node | None, message: str, advice: str = REPORT_IT) ->
     return refused(CODE, node, message, advice)
 
 
+def not_verified(node: ir.Node | None, message: str, advice: str) -> RefusalError:
+    return RefusalError([refused("not-verified", node, message, advice)])
+
+
 def outside_limits(node: ir.Node | None, message: str) -> RefusalError:
     return RefusalError([refused("outside-limits", node, message, "ask for sizes within that")])
 

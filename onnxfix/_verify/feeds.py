@@ -16,7 +16,7 @@ from onnxfix._sizes.algebra import Size
 from onnxfix._verify.runtime import RunError
 
 STYLES = ("signed", "positive", "ones", "zeros")  # tried in turn until the original runs
-LOUDNESS = ((16, True), (256, True), (16, False), (-16, False), (1024, False))  # factor, signed
+GAINS = ((16, True), (256, True), (16, False), (-16, False), (1024, False))  # factor, signed
 Shapes = Mapping[str, tuple[int, ...] | None]
 
 
@@ -135,7 +135,7 @@ def _largest(role: Role, sizes: Mapping[str, int]) -> int:
     return max(min([*(at(size) - 1 for size in role.below), *map(at, role.up_to)]), 0)
 
 
-def louder(
+def amplified(
     feed: Mapping[str, Any], names: Sequence[str], factor: int, signed: bool
 ) -> dict[str, Any]:
     """The feed with these inputs scaled up, and all of one sign unless `signed`."""

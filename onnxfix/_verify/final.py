@@ -2,31 +2,34 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass
 
-import onnx_ir as ir
-
-from onnxfix._findings import RefusalError, refused
-from onnxfix._graphs import label, last_node
 from onnxfix._passes.batch import own_scale
 from onnxfix._results import Axis, Finding, Limits
-from onnxfix._shapes.analysis import Origin, ShapeAnalysis
-from onnxfix._sizes.algebra import Symbol
+from onnxfix._shapes.guesses import Prior
 from onnxfix._sizes.limits import holds, joint, limits_of
-from onnxfix._verify import doubts, remainders, rivals
-from onnxfix._verify.answers import cache, other_batch, padding, sensitivity, truth
+from onnxfix._verify import grading
 from onnxfix._verify.candidate import Candidate
-from onnxfix._verify.evidence import Comparison, Demands, grade
-from onnxfix._verify.exam import Exam
+from onnxfix._verify.evidence import Comparison
 from onnxfix._verify.failures import limit_note, outside_limits
 from onnxfix._verify.job import Job
 from onnxfix._verify.new_sizes import run_all
+from onnxfix._verify.oracles import cache, fixed_size, other_batch, padding, truth
+from onnxfix._verify.validation import Validation
 
 
-def check(job: Job, candidate: Candidate) -> tuple[tuple[Axis, ...], list[Finding]]:
-    """The axes of `candidate` with their evidence, and any notes.
+@dataclass(frozen=True)
+class Grades:
+    """The axes of a candidate with their evidence, and what the check has to note."""
+
+    axes: tuple[Axis, ...]
+    notes: list[Finding]
+    meets_truth: bool = False  # whether it was compared with true outputs at any size
+
+
+def check(job: Job, candidate: Candidate, stated: Mapping[str, str]) -> Grades:
+    """Run the candidate at new sizes, and grade its axes. What the user has `stated` is no guess.
 
     Raises `RefusalError`, or `LimitFoundError` if the candidate needs another guard.
     """
@@ -47,112 +50,41 @@ def check(job: Job, candidate: Candidate) -> tuple[tuple[Axis, ...], list[Findin
                 quantizer, *own_scale.sharing(quantizer, job.options.assume, request)
             )
         )
+    guesses = [guess for guess in candidate.guesses if not guess.is_stated_in(stated)]
     if candidate.baseline is None:
-        return tuple(axes), notes
-    exam = Exam(job, candidate, candidate.baseline, limits)
-    comparisons = _examine(exam)
+        grading.refuse_open_questions([g for g in guesses if g.prior is not Prior.LIKELY])
+        return Grades(tuple(axes), notes)
+    validation = Validation(job, candidate, candidate.baseline, limits)
+    comparisons = _compare(validation)
     if complaint := candidate.baseline.last_complaint(job, candidate.model):
-        raise exam.refusal(None, {}, complaint)
-    taken = doubts.maybe_traced(exam, comparisons)
-    axes = [_graded(exam, axis, comparisons, taken) for axis in axes]
-    for axis in (a for a in axes if candidate.needs_rows and a.batch and a.evidence != "verified"):
-        raise exam.refusal(None, {}, f"the rows could not be checked: {axis.reason}")
-    if job.options.require and (weak := [a for a in axes if a.evidence != "verified"]):
-        message = "; ".join(f"{axis.name} could only be inferred: {axis.reason}" for axis in weak)
-        advice = "give true outputs at such a size with --inputs and --expect, or a reference"
-        raise not_verified(last_node(candidate.model), message, advice)
-    return tuple(axes), notes + exam.notes
+        raise validation.refusal(None, {}, complaint)
+    axes = grading.graded(validation, axes, comparisons, guesses)
+    if job.options.require:
+        grading.require_verified(validation, axes)
+    return Grades(
+        tuple(axes), notes + validation.notes, any(run.could_fail for run in validation.confirmed)
+    )
 
 
-def not_verified(node: ir.Node | None, message: str, advice: str) -> RefusalError:
-    return RefusalError([refused("not-verified", node, message, advice)])
-
-
-def _examine(exam: Exam) -> list[Comparison]:
-    runs = run_all(exam)
-    exam.job.progress("comparing with independent answers")
-    found = truth.compare(exam, runs)
+def _compare(validation: Validation) -> list[Comparison]:
+    runs = run_all(validation)
+    validation.job.progress("comparing with independent outputs")
+    found = truth.compare(validation, runs)
     # The source outranks the original, which may couple its rows otherwise at another batch.
     answered = [
         c.sizes
         for c in found
-        if c.source == exam.job.options.reference_name and c.telling.issuperset(exam.data_outputs)
+        if c.source == validation.job.options.reference_name
+        and c.discriminating.issuperset(validation.data_outputs)
     ]
-    found += other_batch.compare(exam, [run for run in runs if run.sizes not in answered])
-    elsewhere = [*(export.sizes for export in exam.job.exports), *filter(None, answered)]
-    traced = exam.request.sizes
-    unanswered = [n for n in exam.prober.lengths if all(s.get(n) == traced[n] for s in elsewhere)]
-    found += padding.compare(exam, unanswered)
-    return found + cache.compare(exam)
-
-
-def _graded(
-    exam: Exam, axis: Axis, comparisons: list[Comparison], taken: list[Mapping[str, int]]
-) -> Axis:
-    name, free, symbol = axis.name, exam.request.axes[axis.name], exam.binding.symbols[axis.name]
-    low, top = exam.prober.bounds(name)
-    shown = any(export.sizes.get(name) != free.size for export in exam.job.exports)
-    fitting = {*free.maybe_traced, *(sizes[name] for sizes in taken if name in sizes)}
-    demands = Demands(
-        outputs=exam.data_outputs,
-        maybe_traced=None if free.traced is None else {free.traced, *fitting},
-        pin=free.pin,
-        low=low,
-        top=top,
-        masks=_masks_by_position(exam.analysis, symbol) and not _exports_show_mask(exam, name),
-        freed=free.needs_work and name != exam.request.batch,
-        remainders=list(remainders.needed(exam, name)),
-        moves=[*exam.prober.movements(name), *doubts.beyond_lone_blocks(exam, name)],
-        guesses=list(rivals.of_axis(exam, name)),
-        twins=[
-            other
-            for other in (exam.prober.lengths if name != exam.request.batch else ())
-            if other != name and exam.request.axes[other].traced == free.traced
-        ],
-        no_answer=exam.no_answer.get(name),
-        doubt=doubts.doubt(exam, name, taken),
-        unseen=_unseen(exam, name, shown),
-    )
-    least, most = exam.job.options.ranges.get(name, (0, None))
-    tried = sorted(size for size in exam.tried[name] if least <= size <= (most or size))
-    ran = replace(
-        axis,
-        limits=exam.limits[name],
-        tried=tuple(tried),
-        untried=tuple(sorted(exam.untried[name])),
-    )
-    return grade(ran, free.size, demands, comparisons)
-
-
-def _unseen(exam: Exam, name: str, shown: bool) -> str | None:
-    if name != exam.request.batch:
-        return None if shown else sensitivity.unseen_number(exam, name)
-    quantizer = own_scale.first_sharing(exam.analysis)
-    return None if quantizer is None else f"the samples share the scale of {label(quantizer)}"
-
-
-def _exports_show_mask(exam: Exam, name: str) -> bool:
-    """Other exports hold the mask itself, which is taken as enough. A note says how far they go."""
-    lengths = {
-        exam.request.sizes[name],
-        *(e.sizes[name] for e in exam.job.exports if name in e.sizes),
-    }
-    if len(lengths) > 1 and (exam.prober.bounds(name)[1] or math.inf) > max(lengths):
-        message = f"a mask follows {name}, and a window wider than {max(lengths)} would not show"
-        advice = "if the model has one, give an export at more than its width with --also"
-        exam.notes.append(Finding("unseen-window", None, "note", message, advice=advice))
-    return len(lengths) > 1
-
-
-def _masks_by_position(analysis: ShapeAnalysis, symbol: Symbol) -> bool:
-    """Whether something that is no data has an entry for each pair of positions."""
-    tensors = (
-        value for value, tensor in analysis.tensors.items() if tensor.origin is not Origin.DATA
-    )
-    pairs = any(sum(symbol in size.atoms for size in analysis.sizes(v) or ()) > 1 for v in tensors)
-    return pairs or any(
-        node.op_type == "Trilu" or node.attributes.get_int("is_causal") for node in analysis.nodes
-    )
+    found += other_batch.compare(validation, [run for run in runs if run.sizes not in answered])
+    elsewhere = [*(export.sizes for export in validation.job.exports), *filter(None, answered)]
+    traced = validation.request.sizes
+    unanswered = [
+        n for n in validation.prober.lengths if all(s.get(n) == traced[n] for s in elsewhere)
+    ]
+    found += padding.compare(validation, unanswered)
+    return found + fixed_size.compare(validation) + cache.compare(validation)
 
 
 def _check_wishes(job: Job, candidate: Candidate, limits: Mapping[str, Limits]) -> None:

@@ -15,7 +15,7 @@ from onnxfix._shapes.request import Request
 from onnxfix._verify.baseline import BaselineRun
 from onnxfix._verify.diverge import first_meeting
 from onnxfix._verify.failures import cannot_run
-from onnxfix._verify.feeds import louder, signals
+from onnxfix._verify.feeds import amplified, signals
 from onnxfix._verify.job import Job
 from onnxfix._verify.rows import Rows
 from onnxfix._verify.runtime import RunError
@@ -52,7 +52,7 @@ def _meeting(job: Job, baseline: BaselineRun, request: Request, rows: Rows) -> i
     names = [name for name in signals(baseline.feed, job.sampler.inputs) if name in rows.axes]
     other, group = job.feed(baseline.request.bind(), {}, seed=1), rows.group
     for factor in (1, 1024):
-        both = rows.join(baseline.feed, louder(other, names, factor, signed=True))
+        both = rows.join(baseline.feed, amplified(other, names, factor, signed=True))
         for bit in range((group - 1).bit_length()):  # any two rows differ in some bit
             halves = ([r + group * (r >> bit & 1 == side) for r in range(group)] for side in (0, 1))
             changed = [rows.pick(both, 2 * group, half) for half in halves]

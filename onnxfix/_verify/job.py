@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix._findings import Choices
 from onnxfix._graphs import key, real_inputs
 from onnxfix._options import Options
 from onnxfix._shapes.analysis import Reading, ShapeAnalysis
 from onnxfix._shapes.facts import Unruled
+from onnxfix._shapes.guesses import Choices
 from onnxfix._shapes.others import Counterpart
 from onnxfix._shapes.registry import operator_of
 from onnxfix._shapes.request import Binding, Request
@@ -40,6 +40,8 @@ class Job:
     on_progress: Callable[[str], None]
     exports: Sequence[Counterpart] = ()  # of the same model, at other sizes
     sampler: Sampler | None = None
+    # For a model that onnxfix wrote: the largest size of an axis at which its outputs are known.
+    vouched: Mapping[str, int] = field(default_factory=dict)
     _observed: dict[tuple[Any, ...], dict[str, tuple[int, ...]]] = field(default_factory=dict)
     _overruled: set[str] = field(default_factory=set)
     _last: tuple[ir.Model, Request, ShapeAnalysis] | None = None
@@ -70,11 +72,6 @@ class Job:
         given = self.options.reference is not None or any(e.outputs for e in self.examples)
         return self.options.verify and given
 
-    @property
-    def true_sources(self) -> set[str]:
-        """What the report calls the true answers."""
-        return {self.options.reference_name, *(example.source for example in self.examples)}
-
     def analyse(
         self,
         model: ir.Model,
@@ -100,7 +97,7 @@ class Job:
             names = _unobserved(analysis, first_round)
             if names and self.options.verify and self._observe(model, binding, names, observed):
                 if choices is not None:
-                    choices.findings.clear()
+                    choices.clear()
                 analysis = analyse(model, reading, recognisers)
                 roles = input_roles(analysis) | dict(self.sampler.roles)
                 self.sampler = replace(self.sampler, roles=roles)

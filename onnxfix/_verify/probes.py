@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -123,7 +123,7 @@ class Prober:
         ]
 
     def extremes(self, name: str) -> list[list[Sizes]]:
-        """For a true answer to judge: the least size, far larger ones and the next, best first.
+        """For a true output to judge: the least size, far larger ones and the next, best first.
 
         A window, a clamp or a branch in the source may lie well beyond the traced size. The next
         size has another remainder by any number that the source may round to.
@@ -169,23 +169,6 @@ class Prober:
             self._nearby[name] = list(itertools.islice(self.fitting(sizes, name, sizes[name]), 256))
         remainders = (size.evaluate({symbol: n}) % stride for n in self._nearby[name])
         return len({size.traced % stride, *remainders})
-
-    def movements(self, name: str) -> list[Callable[[int], bool]]:
-        """Tests of whether the axis, or a quotient of it, is neither 1 nor as traced at a size.
-
-        Those that no size within the limits and the range can pass are left out.
-        """
-        symbol, (_, top) = self.analysis.reading.binding.symbols[name], self.bounds(name)
-        far = self.at(self.request.sizes, name, top or SEARCHED * symbol.traced)[name]
-        shorter = self.near(self.request.sizes, name, max(symbol.traced * 2 // 3, 2))[name]
-
-        def moves(size: Size, at: int) -> bool:
-            stale = (size.traced,) if symbol.recorded else ()
-            return (value := size.evaluate({symbol: at})) > 1 and value not in stale
-
-        inner = (s for s in self._sizes if s.symbols == (symbol,))
-        tests = (functools.partial(moves, size) for size in {Size.of(symbol), *inner})
-        return [test for test in tests if test(far) or test(shorter)]
 
     def _other_remainders(self, chosen: list[Sizes]) -> list[Sizes]:
         """Sizes at which each stride leaves the remainders that `chosen` has not met.

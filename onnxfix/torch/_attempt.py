@@ -14,7 +14,7 @@ from onnxfix._findings import RefusalError
 from onnxfix._options import Options, Range
 from onnxfix._report import Report
 from onnxfix._results import Axis, Finding
-from onnxfix._verify.final import not_verified
+from onnxfix._verify.failures import not_verified
 from onnxfix.torch._exporters import Draft
 from onnxfix.torch._goal import Goal
 from onnxfix.torch._reference import feed_of, filled

@@ -22,7 +22,7 @@ from torch.utils import _pytree as pytree
 from onnxfix._errors import InputError
 from onnxfix._graphs import real_inputs
 from onnxfix._options import unknown
-from onnxfix._passes import opset
+from onnxfix._passes.validity import opset
 from onnxfix._results import Finding
 from onnxfix.torch._arguments import Arguments, positional, split
 from onnxfix.torch._istft import RealInverse

@@ -41,13 +41,13 @@ class _Patch:
 
     def _wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
+        def size_hint(*args: Any, **kwargs: Any) -> Any:
             # Somebody may keep this function beyond the block.
             if not (blocks := self._blocks[-1:]) or is_exporting():
                 return original(*args, **kwargs)
             return export(*args, **(vars(blocks[0]) | kwargs))
 
-        return stand_in
+        return size_hint
 
 
 def _rebind(old: object, new: object) -> None:

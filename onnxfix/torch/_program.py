@@ -80,14 +80,14 @@ def _own_reference(program: ONNXProgram) -> Oracle | None:
         return None
     traced = {node.name: node.meta.get("val") for node in exported.graph.nodes}
 
-    def stand_in(argument: Any) -> Any:
+    def size_hint(argument: Any) -> Any:
         if isinstance(argument, ConstantArgument):
             return argument.value
         value = traced[argument.name]
         is_tensor = isinstance(value, torch.Tensor)
         return torch.empty(0, dtype=value.dtype, device=value.device) if is_tensor else 0
 
-    example = Arguments(tuple(map(stand_in, _user_inputs(exported))), exported.call_spec.in_spec)
+    example = Arguments(tuple(map(size_hint, _user_inputs(exported))), exported.call_spec.in_spec)
     module = exported.module()
     reference = Reference(module, Snapshot(module))
     return lambda feed: reference.run(filled(example, inputs, feed))

@@ -1,4 +1,4 @@
-"""A module as the source of true answers for its ONNX model."""
+"""A module as the source of true outputs for its ONNX model."""
 
 from __future__ import annotations
 

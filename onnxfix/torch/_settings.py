@@ -9,7 +9,7 @@ from typing import Any
 
 from onnxfix._budget import OutOfTimeError
 from onnxfix._errors import InputError
-from onnxfix._options import Keywords, Options, unknown
+from onnxfix._options import DECLARED, Options, unknown
 
 MAX_SECONDS = 600.0
 # The export itself says what these would.
@@ -26,7 +26,7 @@ class Settings:
     max_seconds: float = MAX_SECONDS
 
     def __post_init__(self) -> None:
-        allowed = [name for name in Keywords.__annotations__ if name not in DERIVED + FOR_A_FILE]
+        allowed = [name for name in DECLARED if name not in DERIVED + FOR_A_FILE]
         if not isinstance(self.repair, Mapping):
             raise InputError("repair must be a dict of the options of onnxfix.repair")
         for name in (name for name in self.repair if name not in allowed):

@@ -18,7 +18,7 @@ from onnxfix._graphs import dims_of
 from onnxfix._results import Finding
 from onnxfix._rewrite.edits import Guard
 from onnxfix._sizes.algebra import Symbol
-from onnxfix._verify.final import not_verified
+from onnxfix._verify.failures import not_verified
 from onnxfix.torch._arguments import Arguments
 from onnxfix.torch._assumptions import allows, assumed_by, breaking_values, holds
 from onnxfix.torch._exporters import Draft, first_line

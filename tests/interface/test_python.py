@@ -10,6 +10,8 @@ import onnx_ir as ir
 import pytest
 
 import onnxfix
+from onnxfix._keywords import Keywords
+from onnxfix._options import DECLARED
 from tests.helpers import assert_answers, evidence, graph, weights
 from tests.interface.models import (
     W,
@@ -30,8 +32,9 @@ BATCH, LENGTH = {"shapes": {"x": {0: "batch"}}}, {"shapes": {"x": {1: "seq"}}}
 
 def test_the_public_surface():
     errors = ["InputError", "OnnxfixError", "RepairError"]
+    records = ["Axis", "Finding", "Limits", "Report"]
     functions = ["diagnose", "repair", "repair_file", "repair_with_report"]
-    assert sorted(onnxfix.__all__) == [*errors, "Report", *functions]
+    assert sorted(onnxfix.__all__) == sorted([*errors, *records, *functions])
     assert all(getattr(onnxfix, name).__doc__ for name in onnxfix.__all__)
     assert all(issubclass(getattr(onnxfix, name), onnxfix.OnnxfixError) for name in errors)
     assert not hasattr(onnxfix, "Options")
@@ -234,3 +237,10 @@ def test_options_are_keywords_and_a_misspelt_one_is_corrected():
         onnxfix.repair(dense(), BATCH["shapes"])
     with pytest.raises(TypeError, match="did you mean 'shapes'"):
         onnxfix.repair(dense(), shape=BATCH["shapes"])
+
+
+def test_type_checkers_and_help_know_every_option():
+    assert Keywords.__annotations__.keys() == DECLARED.keys()
+    assert all(
+        f"{name}: {option.help}" in onnxfix.repair.__doc__ for name, option in DECLARED.items()
+    )

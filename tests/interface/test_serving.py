@@ -22,7 +22,7 @@ from tests.helpers import (
     run_in_openvino,
     weights,
 )
-from tests.repair import length_models, test_vision
+from tests.passes.sizes import length_models, test_images
 
 
 def shapes_of(model):
@@ -277,7 +277,7 @@ def test_a_model_that_triton_cannot_take_leaves_no_file(tmp_path):
 def test_the_profile_lies_inside_the_limits():
     shapes = {"x": ["batch", 3, "height", "width"]}
     ranges = {"batch": (1, 4), "height": (14, 70)}
-    fixed, report = onnxfix.repair_with_report(test_vision.swin(), shapes=shapes, ranges=ranges)
+    fixed, report = onnxfix.repair_with_report(test_images.swin(), shapes=shapes, ranges=ranges)
     assert report.trtexec == (
         "--minShapes=x:1x3x16x32",
         "--optShapes=x:1x3x32x32",
@@ -352,10 +352,10 @@ def test_changed_nodes_say_what_was_done():
         (length_models.sinusoids, {}),
         (length_models.pool_over_the_map, {}),
         (length_models.mean_by_division, {}),
-        (test_vision.swin, {}),
-        (test_vision.detector, {}),
-        (test_vision.same, {"same-padding": "same"}),
-        (test_vision.vit, {"position-grid": "bicubic"}),
+        (test_images.swin, {}),
+        (test_images.detector, {}),
+        (test_images.same, {"same-padding": "same"}),
+        (test_images.vit, {"position-grid": "bicubic"}),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -1,11 +1,12 @@
 """What version 1 wrote stays readable. Never edit the two fixtures; add new ones."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 import onnxfix
-from tests.helpers import codes
+from tests.helpers import codes, graph
 from tests.interface.models import assert_dense, dense
 
 REPORT_1 = """{
@@ -83,3 +84,21 @@ def test_a_stored_metadata_entry_opens_and_is_never_trusted(stored):
     assert codes(report) == {"baked-reshape"}
     assert holds(entries(fixed), [json.loads(METADATA_1)])
     assert_dense(fixed)
+
+
+STORED = Path(__file__).parent / "stored"
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("report-*.json")), ids=lambda path: path.stem)
+def test_the_report_of_each_release_opens_whole(path):
+    report = onnxfix.Report.from_json(path.read_bytes())
+    assert holds(json.loads(report.to_json()), json.loads(path.read_bytes()))
+    assert "verified  seq" in str(report)
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("metadata-*.json")), ids=lambda path: path.stem)
+def test_the_metadata_of_each_release_is_read_and_kept(path):
+    model = graph(["batch", "seq"], "y = Relu(x)", "float[batch,seq] y")
+    model.metadata_props.add(key="onnxfix", value=path.read_text("utf-8"))
+    assert entries(onnxfix.repair(model)) == [json.loads(path.read_bytes())]
+    onnxfix.repair(model, shapes={"x": [2, 14]}, require="verified")

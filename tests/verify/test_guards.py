@@ -5,7 +5,7 @@ import pytest
 
 import onnxfix
 from tests.helpers import feed, free_shapes, graph, run, run_in_openvino, weights
-from tests.repair.length_models import same_padding
+from tests.passes.sizes.length_models import same_padding
 
 
 @pytest.fixture(params=[run, lambda m, a: run(m, a, optimize=True), run_in_openvino])

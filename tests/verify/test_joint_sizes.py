@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxfix
-from onnxfix._passes.formulas import single
+from onnxfix._passes.sizes.formulas import single
 from onnxfix._shapes.indices import strides
 from onnxfix._verify.runtime import Runtime
 from tests.helpers import assert_answers, evidence, graph, refusal, run, weights

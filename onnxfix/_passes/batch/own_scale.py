@@ -24,7 +24,7 @@ from onnxfix._flags import pasteable
 from onnxfix._passes.base import Context, Pass
 from onnxfix._passes.batch.obstacles import Batched, batched_inputs
 from onnxfix._passes.batch.reach import reach
-from onnxfix._passes.operand_type import element_types
+from onnxfix._passes.validity.operand_type import element_types
 from onnxfix._rewrite.edits import Rewrite
 from onnxfix._rewrite.expr import Expr, call, cast, const, ref, reshape, sizes
 from onnxfix._rewrite.pattern import Builder, PatternRule

@@ -12,11 +12,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfix._families import RANDOM, RECURRENT, REGROUPING, UNARY
+from onnxfix._families import RANDOM, REGROUPING, UNARY
 from onnxfix._findings import RefusalError, refused
 from onnxfix._graphs import bodies
 from onnxfix._passes.batch import layouts
 from onnxfix._passes.batch.layouts import LIFTED, ONE, Layout
+from onnxfix._passes.batch.location import On, locate
 from onnxfix._passes.batch.obstacles import (
     batched_inputs,
     batched_outputs,
@@ -31,7 +32,7 @@ from onnxfix._passes.batch.reach import carried, reach
 from onnxfix._shapes.analysis import Lane, ShapeAnalysis
 from onnxfix._shapes.lift import Row
 from onnxfix._shapes.registry import operator_of
-from onnxfix._shapes.roles import holds_no_rows, maker
+from onnxfix._shapes.roles import axis_origin, holds_no_rows
 from onnxfix._sizes.algebra import Size, product
 
 LIFT_COST, REPEAT_COST, MERGE_COST = 4.0, 3.0, 0.01
@@ -66,10 +67,9 @@ class Placement:
         self.chosen: dict[ir.Node, Option] = {}
         self.wanted: dict[ir.Value, Layout] = {}  # by the outputs of the model
         self._rows: dict[ir.Value, Row] = {}
-        self._evident = {value: layout.axis for value, layout in inputs.items()}
-        self._squeezed = {
-            axis for v, axis in self._evident.items() if _is_squeezed(v, analysis, axis)
-        }
+        axes = {value.name or "": layout.axis for value, layout in inputs.items()}
+        self._locations = locate(analysis, axes)
+        self._squeezed = {x.axis for v, x in inputs.items() if _is_squeezed(v, analysis, x.axis)}
         self._nodes = [n for n in analysis.nodes if is_reached(n, self.batched) and n not in looped]
         for node in self._nodes:
             if why := obstacle(analysis, node, self.batched):
@@ -143,7 +143,12 @@ class Placement:
 
     def _for_output(self, value: ir.Value, arrives: Collection[Layout]) -> Layout:
         row, axis = self.row(value), self.restored_axis(value)
-        axis = self._evident.get(value) if axis is None else axis
+        if (
+            axis is None
+            and isinstance(place := self._locations.get(value), On)
+            and place.is_evident
+        ):
+            axis = place.axis
         if axis is not None and row[axis] == 1:
             return Layout(axis)
         if self._has_merged_rows(value):
@@ -158,7 +163,7 @@ class Placement:
     def _has_merged_rows(self, value: ir.Value) -> bool:
         """Whether a view made the first axis, and each axis of size 1 is another node's own."""
         row = self.row(value)
-        view = maker(self.analysis, value, 0) if row else None
+        view = axis_origin(self.analysis, value, 0) if row else None
         ones = (axis for axis, size in enumerate(row) if size == ONE)
         is_viewed = view is not None and view.op_type in REGROUPING
         return is_viewed and all(holds_no_rows(self.analysis, value, axis) for axis in ones)
@@ -181,7 +186,6 @@ class Placement:
         if node.op_type in RANDOM and not node.inputs:
             return [Option({}, {0: layouts.home(self.row(node.outputs[0]))})]
         lanes = usable_lanes(self.analysis, node, self.batched)
-        self._follow_evident(node, lanes)
         arriving = [
             (index, blocks)
             for index, value in inputs.items()
@@ -208,27 +212,6 @@ class Placement:
             lifted = dict.fromkeys(inputs, LIFTED), dict.fromkeys(outputs, LIFTED)
             options.append(Option(*lifted, LIFT_COST, lifted=True))
         return options
-
-    def _follow_evident(self, node: ir.Node, lanes: list[Lane]) -> None:
-        """Track the axis that is plainly the batch: an input's, or a recurrent operator's."""
-        taken = [
-            lane
-            for lane in lanes
-            for index, value in self._batched_inputs(node).items()
-            if self._evident.get(value) == lane.inputs[index]
-        ]
-        if node.op_type in RECURRENT:
-            taken = lanes
-        for lane in taken[:1]:
-            count = len(node.outputs)
-            self._evident |= {node.outputs[i]: a for i, a in lane.outputs.items() if i < count}
-        if node.op_type in REGROUPING and (source := node.inputs[0]) in self._evident:
-            axis, target = self._evident[source], self.analysis.operands.get((node, 1))
-            new = self.row(node.outputs[0])
-            if target and target.stored[: axis + 1] == [0] * (axis + 1):
-                self._evident[node.outputs[0]] = axis  # a 0 copies the axis, whatever its size
-            elif axis == 0 and new[:1] == (ONE,) and new[1:2] != (ONE,):
-                self._evident[node.outputs[0]] = 0
 
     def _along(self, node: ir.Node, lane: Lane, outer: Size) -> Option:
         price, inputs = 0.0 if lane.dim.size == 1 else MERGE_COST, {}

@@ -10,12 +10,12 @@ import onnx_ir as ir
 
 from onnxfix._families import VIEWS
 from onnxfix._graphs import bodies, key
-from onnxfix._passes import baked_reshape, baked_size, bare_squeeze, folded_constant
 from onnxfix._passes.base import Context, Pass
 from onnxfix._passes.batch import layouts, squeezed
 from onnxfix._passes.batch.layouts import Layout
 from onnxfix._passes.batch.placement import Option, Placement
 from onnxfix._passes.batch.reach import carried
+from onnxfix._passes.sizes import baked_reshape, baked_size, bare_squeeze, folded_constant
 from onnxfix._results import Finding, listed
 from onnxfix._rewrite.edits import Rewrite
 from onnxfix._rewrite.emit import NEW_NAMES

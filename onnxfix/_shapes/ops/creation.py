@@ -39,7 +39,7 @@ def _settle_count(op: Site, count: Dim) -> None:
     choice = "fixed"
     if len(options) > 1 and matters:
         message = f"{count.traced} copies are made, and nothing shows whether that is a size"
-        choice = op.choices.ask("ambiguous-size", op.node, message, list(options))
+        choice = op.choices.ask("ambiguous-size", op.node, message, options)
     op.equal(count, options[choice])
 
 

@@ -15,7 +15,7 @@ from onnxfix._rewrite.expr import (
 from onnxfix._shapes.analysis import How, Lane, Origin
 from onnxfix._shapes.facts import Unenforced
 from onnxfix._shapes.lift import Lift, Row, shifted
-from onnxfix._shapes.ops.slicing import NEAR
+from onnxfix._shapes.priors import NEAR
 from onnxfix._shapes.registry import lifts, rule
 from onnxfix._shapes.roles import listed_axes
 from onnxfix._shapes.site import Site, Turn, UnderivableError

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
-from onnxfix._shapes import readings
+from onnxfix._shapes import from_exports
 from onnxfix._shapes.analysis import How, Lane
 from onnxfix._shapes.facts import Unenforced
 from onnxfix._shapes.lift import Lift, shifted
@@ -95,7 +95,8 @@ def _settle_crop(op: Site, dim: Dim, length: Dim, axis: int) -> None:
     size = op.solver.size(dim.size)
     if size.has(Kind.FREE) and op.solver.size(length.size).has(Kind.MAYBE_BAKED):
         message = f"the crop spans all {dim.traced} of {size}"
-        op.equal(length, dim if takes_whole(op, message, False, f"axis{axis}") else dim.traced)
+        is_whole = takes_whole(op, Dim(size), message, False, f"axis{axis}")
+        op.equal(length, dim if is_whole else dim.traced)
 
 
 @lifts("CenterCropPad")
@@ -109,7 +110,7 @@ def _read_padding(op: Site, dim: Dim, lengths: Series, pads: list[Series]) -> tu
     series = Series(lengths.points, totals)
     length = op.moving(series, dim.size) if series.moves else Size.of(totals[0])
     if min(pads[0].values + pads[1].values) >= 0:  # a formula must not turn padding into a crop
-        readings.limit(op.analysis, Condition(length, dim.size, False, op.node))
+        from_exports.limit(op.analysis, Condition(length, dim.size, False, op.node))
     if not pads[1].moves:
         return Dim(length), length - dim.size - pads[1].values[0]
     before = op.moving(pads[0], length - dim.size) if pads[0].moves else pads[0].values[0]
@@ -144,7 +145,7 @@ def _filled(op: Site, dim: Dim, padded: Dim) -> Dim:
             message = f"{dim.size} is padded to {found}, and what follows takes no other size"
             op.choices.ask(CODE, op.node, message, ["to-length"])
             op.at_least(found, dim.size)
-            readings.limit(op.analysis, Condition(found, dim.size, False, op.node))
+            from_exports.limit(op.analysis, Condition(found, dim.size, False, op.node))
 
     op.later(Turn.TARGETS, settle, after=dim)
     return length

@@ -40,18 +40,6 @@ def all_cuts(analysis: ShapeAnalysis) -> Iterator[Cut]:
     return (cut for fact in analysis.facts(Cuts).values() for cut in fact.cuts)
 
 
-def window_lengths(analysis: ShapeAnalysis, size: Size) -> set[int]:
-    """The fixed lengths of the windows into which an axis of this size is cut anywhere."""
-    resolved = analysis.solver.size
-    cuts = (cut for cut in all_cuts(analysis) if is_same_stage(resolved(cut.whole.size), size))
-    return {n for cut in cuts if (n := resolved(cut.pieces[-1].size).number)}
-
-
-def is_same_stage(a: Size, b: Size) -> bool:
-    """`height//2` and `4*(height//8)` are one size wherever the windows fit."""
-    return (a.traced, a.symbols) == (b.traced, b.symbols)
-
-
 def are_areas(op: Site, shape: Shape, group: list[Dim], start: int, edges: Sequence[int]) -> bool:
     """Whether a flattened map is cut in two as a whole, as in `[h*w] -> [4, h*w/4]`.
 
@@ -128,6 +116,7 @@ def _settle(op: Site, cut: Cut) -> None:
         list(names),
         default=None if likely is None else f"piece{likely}",
         topic=size.symbols[0].name,
+        along=[size],
     )
     for i in loose:
         if i != names[choice]:

@@ -7,7 +7,8 @@ from onnxfix._rewrite.expr import call, scalar
 from onnxfix._shapes.analysis import How, Lane
 from onnxfix._shapes.lift import Lift, shifted
 from onnxfix._shapes.ops.elementwise import broadcast
-from onnxfix._shapes.ops.slicing import NEAR, read_cut, takes_whole
+from onnxfix._shapes.ops.slicing import read_cut, takes_whole
+from onnxfix._shapes.priors import NEAR
 from onnxfix._shapes.registry import lifts, rule
 from onnxfix._shapes.site import Site
 from onnxfix._sizes.algebra import Size
@@ -124,7 +125,7 @@ def top_k(op: Site) -> None:
         required = read[1]
     elif op.repairing and count.number == dim.traced and not dim.static:
         message = f"all {count} of {dim.size} are taken, as a sort would"
-        required = dim.size if takes_whole(op, message, likely=dim.traced > NEAR or None) else count
+        required = dim.size if takes_whole(op, dim, message, dim.traced > NEAR or None) else count
     op.operand(1, [count], [required], attribute=("k", 10))
     op.at_least(dim.size, required)
     axes[axis] = dim if required == dim.size else Dim(required)

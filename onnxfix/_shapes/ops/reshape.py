@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -167,51 +169,71 @@ def _ranges(edges: Sequence[int]) -> list[tuple[int, tuple[int, int]]]:
 def _place_units(
     op: Site, leaves: list[Dim], axes: list[list[Dim]], edges: list[int], stored: list[Size]
 ) -> None:
-    """Place the factors that were 1 at export. They have no stride, so order has to serve."""
-    offsets = itertools.accumulate((leaf.traced for leaf in leaves), lambda a, b: a * b, initial=1)
-    gaps: dict[int, list[Dim]] = {}
-    whole_axes, asked = op.shape(0), Counter[str]()
+    """Add the free factors that were 1 at export to `axes`. They have no stride, so order serves.
+
+    In `[batch, 6] -> [1, 2, 3]` at batch=1, the batch may join the 1 or the 2.
+    """
+    offsets = itertools.accumulate((leaf.traced for leaf in leaves), operator.mul, initial=1)
+    units_at: dict[int, list[Dim]] = {}
     for offset, leaf in zip(offsets, leaves, strict=False):
         if leaf.traced == 1:
-            gaps.setdefault(offset, []).append(leaf)
-    for offset, units in gaps.items():
-        free = [unit for unit in units if unit.size.has(Kind.FREE, Kind.OPAQUE)]
-        if not free:
-            continue
-        if not axes:
-            op.fix(merged(free))
-            continue
+            units_at.setdefault(offset, []).append(leaf)
+    asked = Counter[str]()
+    for offset, units in units_at.items():
         near = [axis for axis, (a, b) in _ranges(edges) if a <= offset <= b]
-        ones = [axis for axis in near if edges[axis] == edges[axis + 1]]
-        for index, unit in enumerate(free):
-            named = [a for a in near if stored[a].number is None and stored[a].divide(unit.size)]
-            # A map or a count of windows that came to 1 is no axis that the author has named.
-            is_inner = any(isinstance(atom, Pair) for atom in unit.size.atoms)
-            if is_inner and not named:
-                named = [a for a in near if stored[a].symbols == unit.size.symbols]
-            is_batch = unit.size == op.analysis.reading.batch
-            if len(free) == len(ones) == 1 and not any(unit in d.leaves() for d in whole_axes):
-                named += [axis for axis in ones if stored[axis] == -1]
-            if named:
-                axis = named[0]
-            elif len(ones) == len(units) and (is_batch or unit in whole_axes):
-                axis = ones[units.index(unit)]
-            elif len(ones) == len(free) and is_batch:
-                axis = ones[index]
-            elif is_inner and (inferred := [a for a in near if stored[a] == -1]):
-                axis = inferred[0]
-            elif len(near) == 1 or is_batch:
-                axis = (ones or near[-1:])[0]
-            else:
-                message = f"{unit.size} was 1 at export, so the file does not show where it goes"
-                options = [f"axis{a}" for a in near]
-                name = unit.size.symbols[0].name
-                asked[name] += 1
-                topic = name if asked[name] == 1 else f"{name}.{asked[name]}"
-                choice = op.choices.ask("unit-axis", op.node, message, options, topic=topic)
-                axis = near[options.index(choice)]
-            before = itertools.accumulate((p.traced for p in axes[axis]), lambda a, b: a * b)
+        gap = _Gap(units, near, [axis for axis in near if edges[axis] == edges[axis + 1]])
+        for unit in gap.free:
+            if not axes:
+                op.fix(unit)
+                continue
+            axis = _evident_axis(op, gap, unit, stored)
+            axis = _ask_for_axis(op, unit, near, asked) if axis is None else axis
+            before = itertools.accumulate((piece.traced for piece in axes[axis]), operator.mul)
             axes[axis].insert(sum(edges[axis] * n <= offset for n in before), unit)
+
+
+@dataclass(frozen=True)
+class _Gap:
+    """A place between two strides of a Reshape's input, where factors of size 1 lie."""
+
+    units: list[Dim]
+    near: list[int]  # the axes of the output that touch this place
+    ones: list[int]  # those of them that have size 1
+
+    @property
+    def free(self) -> list[Dim]:
+        return [unit for unit in self.units if unit.size.has(Kind.FREE, Kind.OPAQUE)]
+
+
+def _evident_axis(op: Site, gap: _Gap, unit: Dim, stored: list[Size]) -> int | None:
+    """Return the output axis that the target or the order gives a factor of size 1, if any."""
+    near, ones, source = gap.near, gap.ones, op.shape(0)
+    is_batch = unit.size == op.analysis.reading.batch
+    # A feature map or a count of windows that came to 1 is no axis that the author has named.
+    is_inner = any(isinstance(atom, Pair) for atom in unit.size.atoms)
+    named = [a for a in near if stored[a].number is None and stored[a].divide(unit.size)]
+    if is_inner:
+        named += [a for a in near if stored[a].symbols == unit.size.symbols]
+    if len(gap.free) == len(ones) == 1 and not any(unit in dim.leaves() for dim in source):
+        named += [axis for axis in ones if stored[axis] == -1]
+    if named:
+        return named[0]
+    if len(ones) == len(gap.units) and (is_batch or unit in source):
+        return ones[gap.units.index(unit)]
+    if len(ones) == len(gap.free) and is_batch:
+        return ones[gap.free.index(unit)]
+    if is_inner and (inferred := [a for a in near if stored[a] == -1]):
+        return inferred[0]
+    return (ones or near[-1:])[0] if len(near) == 1 or is_batch else None
+
+
+def _ask_for_axis(op: Site, unit: Dim, near: list[int], asked: Counter[str]) -> int:
+    name, options = unit.size.symbols[0].name, [f"axis{axis}" for axis in near]
+    asked[name] += 1
+    topic = name if asked[name] == 1 else f"{name}.{asked[name]}"
+    message = f"{unit.size} was 1 at export, so the file does not show where it goes"
+    choice = op.choices.ask("unit-axis", op.node, message, options, topic=topic, along=[unit.size])
+    return near[options.index(choice)]
 
 
 @rule("Flatten")

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 from fractions import Fraction
 
-from onnxfix._shapes import readings
+from onnxfix._shapes import from_exports
 from onnxfix._shapes.analysis import How, Lane, Origin, Shape
 from onnxfix._shapes.facts import Unenforced
+from onnxfix._shapes.guesses import LIMIT, other_roundings
 from onnxfix._shapes.ops.creation import repeated
-from onnxfix._shapes.ops.slicing import SMALL
+from onnxfix._shapes.priors import SMALL
 from onnxfix._shapes.registry import rule
 from onnxfix._shapes.site import Site, Turn, UnderivableError
 from onnxfix._sizes.algebra import Kind, Pair, Size
@@ -102,8 +103,8 @@ def _settle(op: Site, axis: int, length: Dim) -> None:
     options = op.fitting(length, options | {"fixed": Size.of(traced)})
     # Resizing an input to the size that it has is preprocessing, and so may be meant as written.
     likely = [n for n, size in options.items() if size in related and source.has(Kind.FREE)]
-    telling = traced > SMALL and not (source.symbol and ratio == 1)
-    _ask(op, axis, length, options, likely[0] if likely and telling else None)
+    is_distinctive = traced > SMALL and not (source.symbol and ratio == 1)
+    _ask(op, axis, length, options, likely[0] if likely and is_distinctive else None)
 
 
 def _ask(op: Site, axis: int, length: Dim, options: dict[str, Size], default: str | None) -> None:
@@ -112,15 +113,16 @@ def _ask(op: Site, axis: int, length: Dim, options: dict[str, Size], default: st
     if default and covered is not None:
         is_open = op.solver.size(length.size).has(Kind.MAYBE_BAKED)
         options |= {str(covered): covered} if is_open else {}
-        options[readings.LIMIT], default = options[default], readings.LIMIT
+        options[LIMIT], default = options[default], LIMIT
     if len(options) > 1:
         text = f"axis {axis} is resized from {source} to {length.traced}, and no consumer says why"
-        choice = op.choices.ask(
-            CODE, op.node, text, list(options), default=default, topic=f"axis{axis}"
-        )
+        topic, scaled = f"axis{axis}", source * length.traced // source.traced
+        choice = op.choices.ask(CODE, op.node, text, options, default=default, topic=topic)
+        roundings = other_roundings(options[choice], but=source.atoms)
+        op.choices.add_readings(op.node, topic, [scaled, *roundings])
     op.equal(length, options[choice])
-    if choice == readings.LIMIT and covered is not None:
-        readings.limit(op.analysis, Condition(options[choice], covered, True, op.node))
+    if choice == LIMIT and covered is not None:
+        from_exports.limit(op.analysis, Condition(options[choice], covered, True, op.node))
 
 
 def _covered(source: Size, target: Size) -> Size | None:

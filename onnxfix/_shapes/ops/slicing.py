@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from fractions import Fraction
 
 import numpy as np
@@ -11,27 +12,31 @@ from onnxfix._rewrite.expr import (
     cast,
     sizes,
 )
+from onnxfix._shapes import priors
 from onnxfix._shapes.analysis import How, Origin
 from onnxfix._shapes.facts import TableCut
+from onnxfix._shapes.guesses import other_roundings
 from onnxfix._shapes.indices import cache_lengths
 from onnxfix._shapes.lift import Lift, shifted
-from onnxfix._shapes.ops.capacity import question_capacity
-from onnxfix._shapes.ops.pieces import window_lengths
-from onnxfix._shapes.ops.rolling import RollPoint, other_half, shifts_windows
-from onnxfix._shapes.ops.trimming import end_of_overlap_add
+from onnxfix._shapes.ops.rolling import RollPoint, other_half
+from onnxfix._shapes.priors import NEAR, SHARES, SMALL
 from onnxfix._shapes.registry import lifts, rule
 from onnxfix._shapes.roles import overlap_add_behind
 from onnxfix._shapes.site import Site, Turn, UnderivableError
-from onnxfix._shapes.values import backward_end
+from onnxfix._shapes.values import HUGE, backward_end
 from onnxfix._sizes.algebra import Kind, Size, ceil_div, minimum
 from onnxfix._sizes.dims import Dim, joined
 from onnxfix._sizes.fitting import Series
 
 CUT = "ambiguous-cut"
 WHOLE = "whole-slice"
-HUGE = 2**31 - 1  # exporters write this, or more, for "to the end"
-NEAR = 2  # an offset this small is taken to be meant as written
-SMALL = 4  # a size up to this equals another by chance too often
+
+# Idioms add functions here. Each gets an axis with the start and the end of a Slice, and returns
+# what the end stands for if it knows.
+END_READERS: list[Callable[[Site, Dim, Size, Size], Size | None]] = []
+# These get an axis and a cut point, which is negative if it counts from the end, and return the
+# name of the likely reading.
+CUT_HINTS: list[Callable[[Site, Size, int], str | None]] = []
 
 
 @rule("Slice")
@@ -54,7 +59,6 @@ def slice_(op: Site) -> None:
             if found is not None:
                 axes[axis], new_starts[k], new_ends[k] = found
                 continue
-        question_capacity(op, dim, ends[k])
         first = starts[k]
         if found_start := read_cut(op, axis, op.elsewhere(1, "starts")[k : k + 1]):
             first, new_starts[k] = found_start
@@ -62,8 +66,8 @@ def slice_(op: Site) -> None:
             first, new_starts[k] = _point(op, dim, starts[k], f"start{axis}")
         found_end = read_cut(op, axis, op.elsewhere(2, "ends")[k : k + 1])
         if not found_end and step == 1 and _may_trim(op, starts[k], f"end{axis}"):
-            end = end_of_overlap_add(op, dim, starts[k], ends[k])
-            found_end = None if end is None else (end, end)
+            meanings = (read(op, dim, starts[k], ends[k]) for read in END_READERS)
+            found_end = next(((end, end) for end in meanings if end is not None), None)
         last, new_ends[k] = found_end or _point(op, dim, ends[k], f"end{axis}", step)
         if dim.static and first.number is None and starts[k].traced >= 0:
             op.at_least(first, 0)  # below 0 it would count from the end of the table
@@ -142,7 +146,7 @@ def _point(op: Site, dim: Dim, stored: Size, topic: str, step: int = 0) -> tuple
         if dim.size.has(Kind.FREE) and not dim.parts:
             message = f"the slice spans all {whole} of {dim.size}"
             likely = whole > NEAR or dim.size == op.analysis.reading.batch
-            if not takes_whole(op, message, likely or None, topic):
+            if not takes_whole(op, dim, message, likely or None, topic):
                 return _literal(dim, stored, step > 0), stored
         return (dim.size, dim.size) if number > 0 else (Size.of(0), Size.of(0))
     points, other = op.analysis.facts(RollPoint), other_half(op.node)
@@ -192,13 +196,15 @@ def _unless_settled(op: Site, end: Dim, dim: Dim) -> None:
         op.equal(end, dim)
 
 
-def takes_whole(op: Site, message: str, likely: bool | None, topic: str = "") -> bool:
-    """Whether a node that took all of an axis at export is to take all of it at any size.
+def takes_whole(op: Site, dim: Dim, message: str, likely: bool | None, topic: str = "") -> bool:
+    """Return whether a node that took all of `dim` at export is to take all of it at any size.
 
     `likely` is the answer by default, and None where the user must give one.
     """
-    options, default = ["whole", "fixed"], {True: "whole", False: "fixed", None: None}[likely]
+    options = {"whole": dim.size, "fixed": minimum(dim.size, dim.traced)}
+    default = {True: "whole", False: "fixed", None: None}[likely]
     choice = op.choices.ask(WHOLE, op.node, message, options, default=default, topic=topic)
+    op.choices.add_readings(op.node, topic, other_roundings(options[choice]))
     return choice == "whole"
 
 
@@ -216,12 +222,11 @@ def _from_end(op: Site, dim: Dim, count: int, topic: str) -> Size:
             if count > NEAR:
                 options |= {str(s): s for s in _related(op, op.solver.size(dim.size), count)}
             size = op.solver.size(dim.size)
-            default = (
-                "fixed" if count <= max(window_lengths(op.analysis, size), default=0) else None
-            )
+            default = _hinted(op, size, -count)
             if other_half(op.node) and not default and NEAR < count == size.traced // 2:
                 options["share"], default = size // 2, "share"  # as in fftshift
-            _choose(op, back, options, f"the last {count} of {size} are meant", topic, default)
+            message = f"the last {count} of {size} are meant"
+            _choose(op, back, size, options, message, topic, default)
 
     op.later(Turn.CUTS, settle, after=dim)
     return back.size
@@ -266,42 +271,45 @@ def _settle_point(op: Site, dim: Dim, position: Dim, topic: str) -> None:
         return
     share = Fraction(number, whole)
     options = {"start": Size.of(number), "end": size - (whole - number)}
-    if share.denominator <= 4:
+    if share.denominator <= max(SHARES):
         options["share"] = size * share.numerator // share.denominator
     related = _related(op, size, number)
     options |= {str(s): s for s in related if s not in options.values()}
-    default = None
-    if shifts_windows(op.analysis, op.node, size, min(number, whole - number)):
-        default = "start" if 2 * number < whole else "end"
-    elif max(number, whole - number) <= NEAR:
-        default = None  # close to both ends
-    elif related and number > NEAR and options["end"] not in related:
-        default = next((str(s) for s in related if s.symbol and str(s) in options), None)
-    elif 2 * number < whole and (number <= NEAR or (4 * number < whole and not related)):
-        default = "start"
-    elif 2 * number > whole + 1 and (whole - number <= NEAR or options["end"] in related):
-        default = "end"
-    elif "share" in options and size.divide(share.denominator) is not None:
-        default = "share"
-    _choose(op, position, options, f"{size} is cut at {number} of {whole}", topic, default)
+    default = _hinted(op, size, number) or priors.likely_cut(size, number, options, related)
+    _choose(op, position, size, options, f"{size} is cut at {number} of {whole}", topic, default)
+
+
+def _hinted(op: Site, size: Size, number: int) -> str | None:
+    return next(filter(None, (hint(op, size, number) for hint in CUT_HINTS)), None)
 
 
 def _choose(
     op: Site,
     unknown: Dim,
+    size: Size,
     options: dict[str, Size],
     text: str,
     topic: str,
-    default: str | None = None,
+    default: str | None,
 ) -> None:
-    """Settle `unknown` as the option that fits what is known of it, and ask if several do."""
+    """Settle a count along an axis of `size` as the option that fits, and ask if several do."""
     fitting = op.fitting(unknown, options)
     choice = next(iter(fitting))
     if len(fitting) > 1:
         message = f"{text}, which could mean {' or '.join(map(str, fitting.values()))}"
         default = default if default in fitting else None
-        choice = op.choices.ask(CUT, op.node, message, list(fitting), default=default, topic=topic)
+        choice = op.choices.ask(CUT, op.node, message, fitting, default=default, topic=topic)
+        op.choices.add_readings(op.node, topic, _rare_cuts(size, fitting[choice]))
     op.equal(unknown, fitting[choice])
+
+
+def _rare_cuts(size: Size, taken: Size) -> list[Size]:
+    """Return the further formulas for a cut that equal `taken` at export, such as `seq//2 - 1`."""
+    parts = [part for n in SHARES for part in (size // n, ceil_div(size, n))]
+    shares = [*parts, *(size - part for part in parts)]
+    rounded = [size // block * block for block in priors.blocks(size.traced, taken.traced)]
+    rounded += [size % block for block in priors.blocks(size.traced, (size - taken).traced)]
+    return [*(share + (taken - share).traced for share in shares), *rounded]
 
 
 def _from_table(

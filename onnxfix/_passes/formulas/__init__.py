@@ -1,1 +1,0 @@
-"""Formulas that give back the values of a folded constant."""

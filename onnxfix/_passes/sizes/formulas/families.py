@@ -1,0 +1,112 @@
+"""The general families of formulas: copies, ramps, masks by distance and sinusoids."""
+
+from __future__ import annotations
+
+from onnxfix._passes.sizes.formulas import lines, position_grid, sinusoids
+from onnxfix._passes.sizes.formulas.constant import Constant, Fit, family
+from onnxfix._rewrite.edits import Guard
+from onnxfix._rewrite.expr import call, const, sizes
+from onnxfix._shapes.indices import caches, strides
+from onnxfix._sizes.algebra import Size, product
+
+STEP = "ambiguous-step"
+
+
+@family
+def copies(constant: Constant) -> Fit | None:
+    """A class token that is repeated for each sample, or a tensor that holds one number."""
+    grid, dims, kinds = constant.grid, constant.dims, ["identical copies"]
+    if constant.axes:
+        return None
+    if grid.size != 1:
+        return constant.from_grid(Fit(const(grid), kinds))
+    number = const(grid.reshape([1] * len(dims)))
+    return Fit(call("Expand", number, sizes(dim.size for dim in dims)), kinds)
+
+
+@family
+def quantized_ramp(constant: Constant) -> Fit | None:
+    """What follows was calibrated on these coordinates, and would clip larger ones."""
+    scale, axes = constant.scale, constant.axes
+    if not scale or (expr := lines.quantized_cells(constant.grid, axes, scale)) is None:
+        return None
+    guards = [Guard.at_most(size, size.traced) for size in axes.values()]
+    return constant.from_grid(Fit(expr, ["a quantized grid"], guards))
+
+
+@family
+def ramp(constant: Constant) -> Fit | None:
+    """`arange(seq)`, a grid of coordinates, or the offsets of the rows in a flattened tensor."""
+    axes, indexed = constant.axes, constant.indexed
+    if constant.scale or _indexes_by_distance(constant):
+        return None
+
+    def stride(step: int) -> Size | None:
+        found = (s for dim in indexed for s in strides(dim, product(axes.values())))
+        return next((size for size in found if size.traced == step), None)
+
+    def start(first: int) -> Size | None:
+        pasts = [past for past, _ in caches(constant.analysis)]
+        kept = (0, 1, 2) if indexed else (0,)  # some tables keep their first rows for padding
+        return next((past + k for k in kept for past in pasts if past.traced + k == first), None)
+
+    def ask(axis: int, step: float, default: str | None) -> str:
+        message = f"values rise by {step:.4g} along {axes[axis]}, which may depend on its size"
+        options, topic = (
+            ["step", "span", "cells"],
+            f"input{constant.index}.{axes[axis].symbols[0].name}",
+        )
+        return constant.choices.ask(
+            STEP, constant.node, message, options, default=default, topic=topic, along=[axes[axis]]
+        )
+
+    expr = lines.line(constant.grid, axes, stride, start, ask)
+    return (
+        None
+        if expr is None
+        else constant.from_grid(Fit(expr, ["a range or grid"], ramps=list(axes.values())))
+    )
+
+
+@family
+def band(constant: Constant) -> Fit | None:
+    if constant.varies_by_sample or _indexes_by_distance(constant):
+        return None
+    expr = lines.band(constant.grid, constant.axes)
+    return None if expr is None else constant.from_grid(Fit(expr, ["a mask or bias by distance"]))
+
+
+@family
+def sinusoid(constant: Constant) -> Fit | None:
+    """A table from position 0 on, or its rows from where a cache ends."""
+    grid, axes, kinds = constant.grid, constant.axes, ["a sinusoidal table"]
+    if constant.varies_by_sample:
+        return None
+    expr = sinusoids.from_zero(grid, axes, constant.twins(grid))
+    if expr is not None and len(axes) == 2 and _is_stretched(constant):
+        expr = sinusoids.from_zero(grid, axes, constant.twins(grid), by_share=True)
+    if expr is None and len(axes) == 1:
+        ((axis, size),), kinds = axes.items(), ["rows of a sinusoidal table"]
+        firsts = [past for past, new in caches(constant.analysis) if new == size] or [Size.of(0)]
+        found = (sinusoids.rows(grid, constant.twins(grid), first, size, axis) for first in firsts)
+        expr = next(filter(None, found), None)
+    return None if expr is None else constant.from_grid(Fit(expr, kinds))
+
+
+def _indexes_by_distance(constant: Constant) -> bool:
+    """Distances that index a learned table may be bucketed further out, so no formula is safe."""
+    is_square = bool(constant.indexed) and len(constant.axes) == 2
+    return is_square and lines.diagonals(constant.grid, *constant.axes) is not None
+
+
+def _is_stretched(constant: Constant) -> bool:
+    """Over a feature map, added sinusoids mostly count cells. Rotary ones are as often scaled."""
+    if not position_grid.spans_a_map(constant.analysis, constant.axes):
+        return False
+    message = "waves over a map may keep their step from cell to cell, or be stretched with it"
+    node, topic = constant.node, f"input{constant.index}"
+    default = "step" if node.op_type == "Add" else None
+    choice = constant.choices.ask(
+        STEP, node, message, ["step", "cells"], default=default, topic=topic
+    )
+    return choice == "cells"

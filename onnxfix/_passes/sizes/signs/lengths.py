@@ -1,0 +1,102 @@
+"""Signs that the graph stops at the traced length of an axis, or computes with it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from onnxfix._passes.sizes import unrolled_frames
+from onnxfix._passes.sizes.signs.sign import Sign
+from onnxfix._shapes.analysis import How, Origin, ShapeAnalysis
+from onnxfix._shapes.indices import fixed_picks
+from onnxfix._shapes.priors import NEAR, SMALL
+from onnxfix._sizes.algebra import Kind, Pair, product
+from onnxfix._sizes.limits import LARGEST
+
+
+def find(analysis: ShapeAnalysis, required: frozenset[str]) -> Iterator[Sign]:
+    """`required` has the outputs whose shapes the user gave."""
+    yield from _trimmed_outputs(analysis, required)
+    yield from _frames(analysis)
+    yield from _numbered_steps(analysis)
+    yield from _views(analysis)
+    yield from _means(analysis)
+
+
+def _trimmed_outputs(analysis: ShapeAnalysis, required: frozenset[str]) -> Iterator[Sign]:
+    """An output is declared as long as an input, and a Slice ends it at a number."""
+    for value, axis, wanted in analysis.output_demands():
+        size, symbol = (analysis.sizes(value) or ())[axis], wanted.symbol
+        if symbol is None or size.symbols != (symbol,):
+            continue
+        most = int(size.evaluate({symbol: LARGEST}))
+        if most != size.evaluate({symbol: 2 * LARGEST}) or size.evaluate({symbol: most}) != most:
+            continue
+        clamps = {atom for atom in size.atoms if isinstance(atom, Pair) and not atom.is_floor}
+        for across in analysis.across:
+            node, uncut = across.node, analysis.solver.size(across.dim.size)
+            if node.op_type != "Slice" or analysis.operand(node, 0).origin is not Origin.DATA:
+                continue
+            if any(clamps & (s.atoms - uncut.atoms) for s in analysis.sizes(node.outputs[0]) or ()):
+                # To cut what already has the input's length may be to truncate it on purpose.
+                sure = uncut != wanted or value.name in required
+                message = f"{value.name!r} should be as long as {wanted}, and is cut to {most}"
+                yield Sign(node, wanted, most, message, sure, value.name)
+                break
+
+
+def _frames(analysis: ShapeAnalysis) -> Iterator[Sign]:
+    for node in analysis.nodes:
+        framing = unrolled_frames.framing(analysis, node) if node.op_type == "Concat" else None
+        if framing is not None and framing.cut.length > 1:
+            size = (analysis.sizes(framing.cut.signal) or ())[framing.cut.axis]
+            message = f"{len(node.inputs)} frames are cut from {size}, and the rest is not read"
+            yield Sign(node, size, framing.end, message, sure=True)
+
+
+def _numbered_steps(analysis: ShapeAnalysis) -> Iterator[Sign]:
+    """A node for each step of a Python loop, or a lone index that may have been the last."""
+    cuts = (a.dim for a in analysis.across if a.how is How.CUT and not a.dim.parts)
+    for size in dict.fromkeys(analysis.solver.size(dim.size) for dim in cuts):
+        picks = {n: int(at[0]) for n, at in fixed_picks(analysis, size).items() if len(at) == 1}
+        steps = np.unique([*picks.values()])
+        late = {step: node for node, step in picks.items() if step > NEAR}
+        if len(steps) > NEAR and len(steps) == steps[-1] + 1:
+            message = f"steps 0 to {steps[-1]} of {size} are picked by number, and no later one"
+            yield Sign(list(picks)[-1], size, len(steps), message, sure=len(steps) > SMALL)
+        elif len(late) == 1 and (step := max(late)) > SMALL:
+            message = f"position {step} of {size} is picked, which may have been the last"
+            yield Sign(late[step], size, step + 1, message, sure=False)
+
+
+def _views(analysis: ShapeAnalysis) -> Iterator[Sign]:
+    """`[batch, seq, 8]` is reshaped to `[batch, 12, -1]`."""
+    for (node, _), operand in analysis.operands.items():
+        before = analysis.sizes(node.inputs[0]) if node.op_type == "Reshape" else None
+        if not before or not 1 < len(before) == len(operand.stored) or operand.stored[-1] != -1:
+            continue
+        (*outer, size, width), count = before, operand.stored[-2].number or 0
+        kept = product(outer) == product(operand.resolved[:-2])
+        if kept and count > SMALL and width.number not in (None, 1):
+            message = f"Reshape has a {count} in place of {size}, and its -1 may have been {width}"
+            yield Sign(node, size, count, message, sure=False)
+
+
+def _means(analysis: ShapeAnalysis) -> Iterator[Sign]:
+    """A sum over the axis is divided by a whole number that no fixed axis explains."""
+    for node in dict.fromkeys(a.node for a in analysis.across if a.node.op_type == "ReduceSum"):
+        before, after = (analysis.sizes(v) for v in (node.inputs[0], node.outputs[0]))
+        count = product(before).divide(product(after)) if before and after is not None else None
+        for user, index in node.outputs[0].uses() if count and count.has(Kind.FREE) else ():
+            if (user.op_type, index) not in (("Div", 0), ("Mul", 0), ("Mul", 1)):
+                continue
+            other = analysis.operand(user, 1 - index)
+            if other.origin is not Origin.CONSTANT or other.value is None or other.value.size != 1:
+                continue
+            factor = float(other.value.item())
+            number = factor if user.op_type == "Div" else 1 / factor if factor else 0
+            whole = round(number) if SMALL < number < LARGEST else 0
+            if count and whole and abs(number / whole - 1) < 1e-6 and not analysis.is_fixed(whole):
+                message = f"a sum over {count} is divided by {whole}"
+                yield Sign(user, count, whole, message, sure=False)

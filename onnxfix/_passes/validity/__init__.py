@@ -1,0 +1,1 @@
+"""Passes for what keeps a model from loading or from running."""

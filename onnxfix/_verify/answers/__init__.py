@@ -1,1 +1,0 @@
-"""The independent answers. Each refuses a candidate that it contradicts, or leaves a record."""

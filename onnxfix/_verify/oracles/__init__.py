@@ -1,0 +1,1 @@
+"""The sources of independent outputs. Each refuses a candidate, or records a comparison."""
