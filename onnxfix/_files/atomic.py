@@ -11,6 +11,8 @@ from onnxfix._errors import InputError
 from onnxfix._files.audience import Audience
 from onnxfix._files.messages import quote, reason
 
+DRAFT_PREFIX = ".onnxfix-"
+
 
 def check_destination(path: str | os.PathLike[str]) -> None:
     """Raise InputError if no file can be written at `path`."""
@@ -95,4 +97,4 @@ def text_written_after(
 
 
 def _beside(target: Path) -> Path:
-    return target.with_name(f".onnxfix-{secrets.token_hex(6)}.tmp")
+    return target.with_name(f"{DRAFT_PREFIX}{secrets.token_hex(6)}.tmp")

@@ -18,11 +18,12 @@ from pathlib import Path
 
 from onnxfix._errors import InputError
 from onnxfix._files import spans, walk
-from onnxfix._files.atomic import Draft, drafting
+from onnxfix._files.atomic import DRAFT_PREFIX, Draft, drafting
 from onnxfix._files.audience import Audience
 from onnxfix._files.reading import read_model
 
 _WEIGHTS = r"(\.\d+)?[._]data"  # what follows the model's name
+_IR_VERSION_TAG = b"\x08"
 _THREADS = threading.Lock()
 
 
@@ -118,10 +119,21 @@ def _needed_by_others(destination: Destination) -> list[Path]:
     path, needed = destination.path, list(destination.protected)
     with contextlib.suppress(PermissionError):  # a folder may allow writing and no listing
         for file in path.parent.iterdir():
-            is_model = ".onnx" in file.name.lower() or file.suffix == path.suffix
-            if is_model and file.name != path.name and not re.search(_WEIGHTS + "$", file.name):
+            is_ours = file.name == path.name or file.name.startswith(DRAFT_PREFIX)
+            if not is_ours and not re.search(_WEIGHTS + "$", file.name) and _may_be_model(file):
                 needed += _weights_of(file)
     return needed
+
+
+def _may_be_model(file: Path) -> bool:
+    """A model may have any name, such as `v1.bak`. Its first field is the IR version."""
+    if ".onnx" in file.name.lower():
+        return True
+    with contextlib.suppress(OSError):
+        if file.is_file():
+            with open(file, "rb") as stream:
+                return stream.read(1) == _IR_VERSION_TAG
+    return False
 
 
 def _weights_of(path: Path) -> set[Path]:

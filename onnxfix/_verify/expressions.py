@@ -19,8 +19,8 @@ def evaluate(runtime: Runtime, model: ir.Model, expr: Expr, at: At) -> np.ndarra
     """The value at these sizes. The expression may refer to the constants of `model`."""
     graph = ir.Graph([], [], nodes=[], opset_imports={"": 18}, name="expression")
     alone = ir.Model(graph, ir_version=8)
-    graph.outputs.append(Emitter(alone).emit(call("Identity", _closed(model, expr, at))))
     try:
+        graph.outputs.append(Emitter(alone).emit(call("Identity", _closed(model, expr, at))))
         (result,) = runtime.run(ir.serde.serialize_model(alone).SerializeToString(), [{}])
     except RunError:
         return None
@@ -35,6 +35,7 @@ def _closed(model: ir.Model, expr: Expr, at: At) -> Expr:
     if isinstance(expr, Ref):
         value = next(value for value in all_values(model) if value.name == expr.name)
         tensor = ir.convenience.get_const_tensor(value)
-        assert tensor is not None
+        if tensor is None:
+            raise RunError(f"{expr.name!r} is computed, and not stored")
         return const(tensor.numpy())
     return expr

@@ -293,13 +293,13 @@ class Runtime:
         try:
             return self._ask_once(request, seconds, session)
         except _ChildDiedError as death:
-            if not self._child.ready:
-                raise _not_started(f"it ended {death}") from None
             if death.cause.startswith("SIG") and death.cause not in _FAULTS:
                 raise RuntimeLostError(
                     f"ONNX Runtime's process was killed twice {death}, so the model is not "
                     "checked; the system does that when it runs out of memory"
                 ) from None
+            if not self._child.ready:
+                raise _not_started(f"it ended {death}") from None
             raise RunError(f"ONNX Runtime crashed {death}", "crash") from None
 
     def _ask_once(self, request: list[Any], seconds: float, session: Session | None) -> Reply:

@@ -54,7 +54,7 @@ class Worker:
         options.enable_mem_reuse = level != "ORT_DISABLE_ALL"
         options.enable_mem_pattern = False
         for key, value in {
-            "session.model_external_initializers_file_folder_path": self._folder,
+            "session.model_external_initializers_file_folder_path": os.fsencode(self._folder),
             "session.disable_prepacking": "1",
             "session.intra_op.allow_spinning": "0",
             "session.inter_op.allow_spinning": "0",
@@ -91,10 +91,13 @@ class Worker:
     def check(self, model: bytes) -> None:
         # The checker accepts external tensors only from a model file beside them.
         path = Path(self._folder, f"checked-{os.getpid()}.onnx")
+        checker, before = _onnx_extension().checker, os.getcwd()
         try:
             path.write_bytes(model)
-            _onnx_extension().checker.check_model_path(str(path), True)
+            os.chdir(self._folder)  # the checker takes only paths that are UTF-8
+            checker.check_model_path(os.path.join(os.curdir, path.name), True)
         finally:
+            os.chdir(before)
             path.unlink(missing_ok=True)
 
 

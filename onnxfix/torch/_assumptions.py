@@ -6,6 +6,7 @@ condition, and its ONNX exporter drops it.
 
 from __future__ import annotations
 
+import bisect
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -97,7 +98,8 @@ def _guards(condition: Any, meanings: Meanings) -> Iterator[Guard]:
     try:
         left, right = (_size(side, meanings) for side in condition.args)
     except NotImplementedError:
-        return  # torch.export itself fails at a condition on floats
+        yield from _bounds_by_search(condition, meanings)
+        return
     rule = f"{left} {condition.rel_op} {right}"
     larger, smaller = {
         "<=": (right, left),
@@ -106,6 +108,22 @@ def _guards(condition: Any, meanings: Meanings) -> Iterator[Guard]:
         "!=": ((left - right) * (left - right), Size.of(1)),
     }.get(condition.rel_op, (left, right))
     yield Guard(larger, smaller, condition.rel_op == "==", rule)
+
+
+def _bounds_by_search(condition: Any, meanings: Meanings) -> Iterator[Guard]:
+    """Yield the ends of the range in which a condition on floats holds, as `sqrt(seq) <= 70`."""
+    if len(condition.free_symbols) != 1:
+        return
+    (variable,) = condition.free_symbols
+    size = meanings[variable]
+
+    def fails(number: int) -> bool:
+        return not condition.subs(variable, number)
+
+    above, below = range(size.traced, LARGEST), range(size.traced, SPECIAL - 1, -1)
+    for numbers, guard in ((above, Guard.at_most), (below, Guard.at_least)):
+        if numbers and fails(numbers[-1]):
+            yield guard(size, numbers[bisect.bisect_left(numbers, True, key=fails) - 1])
 
 
 def _size(expr: Any, meanings: Meanings) -> Size:

@@ -30,3 +30,35 @@ def test_one_retrained_element_is_another_model(name, stored, sizes):
 def test_equal_weights_are_one_model():
     report = onnxfix.repair_with_report(export(), also=[export(seq=19)])[1]
     assert set(evidence(report).values()) == {"verified"}
+
+
+TABLE = weights(300, 8)
+TUNED = np.concatenate([TABLE[:-1], TABLE[-1:] + 1])
+
+
+def lookup(seq, table="u = Identity(t)", ids="i = Identity(x)", **constants):
+    body = f"{table}  {ids}  e = Gather(u, i)  y = Reshape(e, s)"
+    return graph(f"int64[1,{seq}] x", body, f"float[1,{seq},2,4] y", s=[1, seq, 2, 4], **constants)
+
+
+@pytest.mark.parametrize(
+    ("table", "stored"),
+    [
+        ("u = Transpose(t)", lambda t: {"t": t.T.copy()}),
+        ("u = Add(t, d)", lambda t: {"t": TABLE, "d": t - TABLE}),
+        ("u = Identity(t)", lambda t: {"t": np.concatenate([t, weights(6, 8)])}),
+    ],
+)
+def test_weights_are_compared_in_whichever_form_they_are_stored(table, stored):
+    first = lookup(5, t=TABLE)
+    assert onnxfix.repair(first, also=[lookup(11, table, **stored(TABLE))])
+    with pytest.raises(onnxfix.InputError, match="holds other weights"):
+        onnxfix.repair(first, also=[lookup(11, table, **stored(TUNED))])
+
+
+def test_weights_in_attributes_are_compared():
+    ids = (
+        "i = ai.onnx.ml.LabelEncoder<keys_int64s=[0,299], values_int64s=[1,%d], default_int64=0>(x)"
+    )
+    with pytest.raises(onnxfix.InputError, match="holds other weights at LabelEncoder"):
+        onnxfix.repair(lookup(5, ids=ids % 5, t=TABLE), also=[lookup(11, ids=ids % 6, t=TABLE)])

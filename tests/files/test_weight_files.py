@@ -45,7 +45,7 @@ def test_a_repair_from_another_export_leaves_the_weights_of_the_first():
 
 
 @pytest.mark.parametrize("keep", [os.rename, shutil.copy])
-@pytest.mark.parametrize("kept", ["kept.onnx", "out.onnx.bak"])
+@pytest.mark.parametrize("kept", ["kept.onnx", "out.onnx.bak", "v1.pb", "out.bak"])
 def test_the_weights_of_a_renamed_or_copied_result_stay(keep, kept):
     onnxfix.repair_file(export("a.onnx", 1), "out.onnx")
     keep("out.onnx", kept)

@@ -38,6 +38,7 @@ def assert_agrees(model, function, shape, **numbers):
     [
         (lambda x: (x if x.size(1) <= 4096 else x[:, :4096]).mean(1), SEQ, 4096),
         (lambda x: (x if x.size(1) <= 1500 else x[:, :1500]).mean(1), SEQ, 1500),
+        (lambda x: x * 2 if x.size(1) ** 0.5 > 70 else x + 1, SEQ, 4900),
         (lambda x: x + (1 if x.size(1) > 64 else 2), {"x": {1: Dim("seq", max=64)}}, 64),
     ],
 )

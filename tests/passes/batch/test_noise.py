@@ -24,6 +24,13 @@ def test_noise_that_was_traced_for_one_sample(noise, batch):
     assert run(onnxfix.repair(model), ZEROS)[0].std(axis=0).min() > 0.3
 
 
+@pytest.mark.parametrize("use", ["Gemm(x, w, e)", 'Einsum<equation="bi,bi->bi">(ones, e)'])
+def test_noise_that_a_product_spreads_over_the_batch(use):
+    body = f"e = RandomNormal<shape=[1,8]>()  ones = Exp(x)  y = {use}"
+    fixed = onnxfix.repair(graph(["batch", 8], body, "float[batch,8] y", w=weights(8, 8)))
+    assert run(fixed, ZEROS)[0].std(axis=0).min() > 0.3
+
+
 def test_noise_in_a_model_that_computes_with_the_batch_size():
     body = """e = RandomNormal<shape=[1,8]>()  n = Shape<end=1>(x)  f = Cast<to=1>(n)
         d = Div(x, f)  y = Add(d, e)"""

@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxfix._passes.sizes import unrolled_frames
 from onnxfix._passes.sizes.signs.sign import Sign
-from onnxfix._shapes.analysis import How, Origin, ShapeAnalysis
+from onnxfix._shapes.analysis import How, Origin, ShapeAnalysis, Tensor
 from onnxfix._shapes.indices import fixed_picks
 from onnxfix._shapes.priors import NEAR, SMALL
 from onnxfix._sizes.algebra import Kind, Pair, product
 from onnxfix._sizes.limits import LARGEST
+
+SCALINGS = (("Div", 0), ("Mul", 0), ("Mul", 1))
 
 
 def find(analysis: ShapeAnalysis, required: frozenset[str]) -> Iterator[Sign]:
@@ -88,15 +91,32 @@ def _means(analysis: ShapeAnalysis) -> Iterator[Sign]:
     for node in dict.fromkeys(a.node for a in analysis.across if a.node.op_type == "ReduceSum"):
         before, after = (analysis.sizes(v) for v in (node.inputs[0], node.outputs[0]))
         count = product(before).divide(product(after)) if before and after is not None else None
-        for user, index in node.outputs[0].uses() if count and count.has(Kind.FREE) else ():
-            if (user.op_type, index) not in (("Div", 0), ("Mul", 0), ("Mul", 1)):
-                continue
-            other = analysis.operand(user, 1 - index)
-            if other.origin is not Origin.CONSTANT or other.value is None or other.value.size != 1:
-                continue
-            factor = float(other.value.item())
-            number = factor if user.op_type == "Div" else 1 / factor if factor else 0
-            whole = round(number) if SMALL < number < LARGEST else 0
-            if count and whole and abs(number / whole - 1) < 1e-6 and not analysis.is_fixed(whole):
+        if not count or not count.has(Kind.FREE):
+            continue
+        for scaling, index in _scalings_around(node):
+            whole = _whole_divisor(scaling, analysis.operand(scaling, 1 - index))
+            if whole and not analysis.is_fixed(whole):
                 message = f"a sum over {count} is divided by {whole}"
-                yield Sign(user, count, whole, message, sure=False)
+                yield Sign(scaling, count, whole, message, sure=False)
+
+
+def _scalings_around(total: ir.Node) -> Iterator[tuple[ir.Node, int]]:
+    """Yield each Div or Mul just before or after a sum, with the operand that it scales."""
+    uses: list[tuple[ir.Node, int]] = list(total.outputs[0].uses())
+    for user, _ in uses:
+        uses += user.outputs[0].uses() if user.op_type in ("Cast", "Identity") else ()
+    term = total.inputs[0]
+    if term is not None and len(term.uses()) == 1 and (source := term.producer()):
+        uses += [(source, 0), (source, 1)]
+    yield from ((node, index) for node, index in uses if (node.op_type, index) in SCALINGS)
+
+
+def _whole_divisor(scaling: ir.Node, other: Tensor) -> int:
+    """Return 12 for a division by 12 or a product with 1/12, and 0 for no such number."""
+    factors = other.value if other.origin is Origin.CONSTANT else None
+    if factors is None or len(np.unique(factors)) != 1 or not (factor := float(factors.flat[0])):
+        return 0
+    number = factor if scaling.op_type == "Div" else 1 / factor
+    whole = round(number) if SMALL < number < LARGEST else 0
+    rounding = 1e-6 if factors.itemsize > 2 else 1e-3
+    return whole if whole and abs(number / whole - 1) < rounding else 0

@@ -17,6 +17,8 @@ from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._shapes.indices import fixed_picks
 from onnxfix._sizes.algebra import Size, Symbol
 
+STRETCHING = (*BROADCASTING, "Expand", "Tile", "Gemm", "Einsum")
+
 
 def find(analysis: ShapeAnalysis, batch: Symbol, named: bool) -> Iterator[Sign]:
     """`named` says that the axis is called the batch, and not only taken for it by its place."""
@@ -51,9 +53,12 @@ def _spreads_over_batch(
 ) -> bool:
     """Whether the node stretches an axis of size 1 in a `shared` operand along the batch."""
     result, axis = analysis.sizes(node.outputs[0]), axis_with_batch(analysis, node.outputs[0])
-    if result is None or axis is None or node.op_type not in (*BROADCASTING, "Expand", "Tile"):
+    if result is None or axis is None or node.op_type not in STRETCHING:
         return False
-    shapes = (analysis.sizes(value) or () for value in node.inputs if value in shared)
+    operands = node.inputs[2:] if node.op_type == "Gemm" else node.inputs
+    shapes = [analysis.sizes(value) or () for value in operands if value in shared]
+    if node.op_type == "Einsum":
+        return any(shape[:1] == (1,) for shape in shapes)
     return any(len(shape) >= len(result) - axis for shape in shapes)
 
 
