@@ -24,7 +24,7 @@ STYLES = {
 }
 STATUSES = ("refused", "found", "suspect", "fixed", "assumed", "note")  # the gravest first
 LONGEST = 300
-STILL_STATIC = "fixed-batch"
+STILL_STATIC, NOT_FINITE = "fixed-batch", "not-finite"
 NOT_CHECKED = ("cannot-run", "out-of-time")
 
 
@@ -94,13 +94,15 @@ def headline(report: Results) -> str:
     doubts = sum(finding.status == "suspect" for finding in report.findings)
     static = any(finding.code == STILL_STATIC for finding in report.findings)
     words = ["The model is still static."] if static else []
+    if any(finding.code == NOT_FINITE for finding in report.findings):
+        words.append("The model gives NaN or infinity.")
     if count:
         words.append(f"{'Repaired' if report.outcome == 'repaired' else 'Found'} {faults}.")
     elif report.outcome == "repaired":
         words.append(
             "Changed the shapes." if doubts else "Changed the shapes; no node was at fault."
         )
-    elif not (static or doubts):
+    elif not (words or doubts):
         words.append("No faults found.")
     if doubts:
         words.append(f"{doubts} {'node is' if doubts == 1 else 'nodes are'} suspect.")

@@ -26,7 +26,7 @@ from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.guesses import Choices, Guess
 from onnxfix._shapes.request import Request
 from onnxfix._shapes.walk import Recogniser
-from onnxfix._verify import expressions
+from onnxfix._verify import expressions, non_finite
 from onnxfix._verify.baseline import ORIGINAL, BaselineRun, Verdict, check_early_pass
 from onnxfix._verify.failures import check_failed, refusal_for
 from onnxfix._verify.job import Job
@@ -129,13 +129,25 @@ class PassLoop:
         except RefusalError:
             vars(self).update(saved)
 
-    def run(self, stage: Stage, request: Request | None = None) -> None:
-        """Run the passes of a stage. They see the axes of `request`, or else those of the goal."""
+    def run(
+        self,
+        stage: Stage,
+        request: Request | None = None,
+        check: Callable[[ir.Model, ir.Model], Verdict] | None = None,
+    ) -> None:
+        """Run the passes of a stage. They see the axes of `request`, or else those of the goal.
+
+        A `check` is given the model before and after each pass.
+        """
         if stage is Stage.SIZES:
             self.apply(SIZE_PASSES, request, repairing=True)
             return
         for one in PASSES[stage]:
-            self.apply([one], request)
+            for _ in range(sum(1 for _ in self.model.graph.all_nodes()) + 2 if one.repeats else 1):
+                before = self.model
+                self.apply([one], request, check=check and functools.partial(check, before))
+                if self.model is before:
+                    break
 
     def apply(
         self,
@@ -182,7 +194,17 @@ class PassLoop:
         evaluate = functools.partial(expressions.evaluate, self.job.runner.runtime, model)
         compute = functools.partial(self.job.compute, model, seen)
         context = Context(
-            model, self.goal, choices, self.guards, analyse, for_repair, evaluate, compute
+            model,
+            self.goal,
+            choices,
+            self.guards,
+            analyse,
+            for_repair,
+            evaluate,
+            compute,
+            self.job.support,
+            functools.partial(self.job.run_error, model, seen),
+            functools.partial(non_finite.overflowing, self.job, model, seen),
         )
         rewrites: list[Rewrite] = []
         for one in passes:
@@ -205,11 +227,21 @@ class PassLoop:
     def start_checks(self, request: Request, subject: str | None = None) -> None:
         """Check the passes so far at the sizes of `request`, and hold later ones to this model."""
         model, runs, baseline = stripped(self.model), list(self.runs), None
-        uncompared = list(self.uncompared)
+        uncompared, notes = list(self.uncompared), []
         for step in self._waiting:
             oracle, changed = step.pass_.oracle, step.rewrite.nodes
-            verdict = check_early_pass(self.job, request, step.before, step.after, oracle, changed)
+            check = functools.partial(check_early_pass, self.job, request, step.before, step.after)
+            verdict = check(oracle, changed)
+            if (
+                verdict.why
+                and verdict.oracle == "reference-evaluator"
+                and not step.pass_.is_defined
+            ):
+                verdict = check("upstream", changed)
             _record(runs, step, verdict)
+            if step.rewrite.narrows and verdict.gap is not None:
+                message = f"the narrower types move the outputs by up to {verdict.gap:.3g}"
+                notes.append(Finding("measured-error", None, "note", message))
             if step.pass_.changes_nodes and verdict.oracle in ("upstream", "none"):
                 uncompared.append(step.pass_.name)
         if self.job.options.verify:
@@ -217,6 +249,7 @@ class PassLoop:
             baseline = BaselineRun.of(self.job, model, request, subject)
         self.model, self.runs, self.baseline = model, runs, baseline
         self.uncompared, self._waiting = uncompared, []
+        self.findings += notes
 
     def _steps(self, plan: Plan) -> list[_Step]:
         steps, model = [], self.model
@@ -240,7 +273,8 @@ class PassLoop:
             self.runs.append(PassRun(step.pass_.name, None, oracle="none"))
             self.uncompared += [step.pass_.name] if step.pass_.changes_nodes else []
         elif check is not None:
-            _record(self.runs, step, check(step.after))
+            _record(self.runs, step, verdict := check(step.after))
+            self.uncompared += [step.pass_.name] if verdict.oracle == "none" else []
         elif self.baseline is None:
             self._waiting.append(step)
         else:

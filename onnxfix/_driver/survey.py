@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import onnx_ir as ir
 
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.request import batch_is_named
 from onnxfix._families import LAYERS
+from onnxfix._files import mending, opset_imports
 from onnxfix._findings import RefusalError
 from onnxfix._flags import pasteable
 from onnxfix._graphs import label
@@ -23,7 +25,8 @@ from onnxfix._shapes.guesses import Choices, Guess
 from onnxfix._shapes.request import Request
 from onnxfix._sizes.algebra import Size
 from onnxfix._sizes.limits import holds, pinned
-from onnxfix._verify import observed_shapes
+from onnxfix._verify import non_finite, observed_shapes
+from onnxfix._verify.feeds import STYLES
 from onnxfix._verify.job import Job
 from onnxfix._verify.runtime import RunError
 
@@ -31,6 +34,8 @@ from onnxfix._verify.runtime import RunError
 # others suit models with a short table, or a limit that cannot be derived, such as a square image.
 SIZE_HINTS = ((67, 71, 79, 83, 89, 97), (11, 13, 17, 19), (64,), (224,), (1024,))
 BATCH_HINT = 5
+# What was mended in the file by a reading of it, where nothing could be run to compare.
+ASSUMING = (mending.LOST_TARGET, mending.REDEFINED, opset_imports.CODE)
 
 
 @dataclass(frozen=True)
@@ -59,10 +64,11 @@ def establish(loop: PassLoop) -> Survey:
     declared = _with_size_hints(request, SIZE_HINTS[0]).as_declared()
     loop.run(Stage.OPEN, declared)
     loop.edited = False  # a model that needs nothing else keeps its functions
-    observed_shapes.overrule_rules(loop.job, loop.model, declared)
+    loop.findings += (mended := loop.job.runner.document.mended)
+    loop.uncompared += [finding.code for finding in mended if finding.code in ASSUMING]
     if caller_passes := caller_rules.passes(loop.goal.options.rules):
         with loop.trial():  # if the model cannot be made to run, the rules may be what does it
-            loop.run(Stage.VALIDITY, declared)
+            _make_it_run(loop, declared)
             annotated, working = loop.model, _start_checks(loop, request).request.as_declared()
             loop.model = annotated
             if loop.baseline is not None and working.axes:
@@ -72,11 +78,29 @@ def establish(loop: PassLoop) -> Survey:
             loop.apply([one], declared)
         loop.run(Stage.OPEN, declared)  # a rule may have made functions
         loop.baseline = None
-    loop.run(Stage.VALIDITY, declared)
+    _make_it_run(loop, declared)
     found = _start_checks(loop, request)
+    _make_it_finite(loop, found.request)
     loop.findings += found.findings
     loop.guesses += found.guesses
     return found
+
+
+def _make_it_run(loop: PassLoop, declared: Request) -> None:
+    loop.run(Stage.SCHEMAS, declared)
+    observed_shapes.overrule_rules(loop.job, loop.model, declared)
+    loop.run(Stage.VALIDITY, declared)
+
+
+def _make_it_finite(loop: PassLoop, request: Request) -> None:
+    """Write the stable twins, and hold the later passes to the model that has them."""
+    job, before = loop.job, loop.model
+    if loop.baseline is None or job.sampler is None:
+        return
+    loop.run(Stage.NUMBERS, request.as_declared(), partial(non_finite.check_twin, job, request))
+    if loop.model is not before:
+        job.sampler = replace(job.sampler, style=STYLES[0])  # another may have hidden the NaN
+        loop.start_checks(request, "the model with its stable forms")
 
 
 def _start_checks(loop: PassLoop, request: Request) -> Survey:

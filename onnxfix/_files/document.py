@@ -22,6 +22,7 @@ from onnxfix._files.reading import format_of
 from onnxfix._files.standins import StandIns
 from onnxfix._files.store import DeferredTensor, Store
 from onnxfix._files.weight_files import Destination
+from onnxfix._results import Finding
 
 
 class Document:
@@ -34,6 +35,7 @@ class Document:
     model: ir.Model
     weights_folder: Path
     provenance: Provenance
+    mended: list[Finding]  # what had to change before the file could be read as a graph
 
     def __init__(self, source: ModelSource, budget: Budget) -> None:
         with contextlib.ExitStack() as stack, _as_input_errors():
@@ -43,7 +45,7 @@ class Document:
             stack.callback(self._store.close)
             intake = Intake(self._store)
             proto = intake.read(source, budget)
-            self.provenance = intake.provenance
+            self.provenance, self.mended = intake.provenance, intake.mended
             self._store.seal()
             self._stand_ins = StandIns(f"{self._store.location}-sparse")
             self._stand_ins.hide(proto)

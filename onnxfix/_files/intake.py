@@ -11,11 +11,12 @@ import onnx_ir as ir
 
 from onnxfix._budget import Budget
 from onnxfix._errors import InputError
-from onnxfix._files import external, spans, walk
+from onnxfix._files import external, opset_imports, spans, walk
 from onnxfix._files.messages import quote, reason
 from onnxfix._files.reading import parse_model, read_model
 from onnxfix._files.store import Store
 from onnxfix._files.structure import all_graphs, check_structure
+from onnxfix._results import Finding
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model
 
@@ -40,6 +41,7 @@ class Intake:
 
     def __init__(self, store: Store) -> None:
         self.provenance = Provenance()
+        self.mended: list[Finding] = []
         self._store = store
         self._itself = f"{store.location}-source"  # the location of the model's own file
         self._folders: dict[str, Path] = {}  # by location, for an ir.Model
@@ -60,7 +62,7 @@ class Intake:
             raise InputError(
                 f"expected a path, an onnx.ModelProto or an ir.Model, not {type(source).__name__}"
             )
-        check_structure(model, budget)
+        self.mended = check_structure(model, budget)
         training = onnx.ModelProto(training_info=model.training_info)
         model.ClearField("training_info")
         for tensor, movable in walk.tensors(walk.bodies(model)):
@@ -71,6 +73,7 @@ class Intake:
         # A message never gives memory back; a fresh copy lets go of the cleared weights.
         lean = onnx.ModelProto()
         lean.CopyFrom(model)
+        self.mended += opset_imports.add_missing(lean)
         return lean
 
     def _settle(self, tensor: onnx.TensorProto, movable: bool, folder: Path | None = None) -> None:

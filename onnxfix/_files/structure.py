@@ -9,23 +9,26 @@ import onnx_ir as ir
 
 from onnxfix._budget import Budget
 from onnxfix._errors import InputError
-from onnxfix._files import walk
+from onnxfix._files import mending, walk
 from onnxfix._files.messages import quote
+from onnxfix._results import Finding
 
 _FunctionId = tuple[str, str, str]
 
 
-def check_structure(model: onnx.ModelProto, budget: Budget) -> None:
-    """Raise InputError for what no later step could make sense of."""
+def check_structure(model: onnx.ModelProto, budget: Budget) -> list[Finding]:
+    """Mend what can be, and raise InputError for what no later step could make sense of."""
     if not model.HasField("graph"):
         raise InputError("the model has no graph")
     if not model.graph.output:
         raise InputError("the model has no outputs")
-    if not model.opset_import:
-        raise InputError("the model imports no opset; the file may be truncated")
     _check_budget(model, budget)
+    findings = mending.mend(model)
+    if findings:
+        _check_budget(model, budget)  # a body that had no type was not counted
     for body in (model.graph, *model.functions):
         _check_names(body, ChainMap())
+    return findings
 
 
 def _check_budget(model: onnx.ModelProto, budget: Budget) -> None:

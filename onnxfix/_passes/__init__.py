@@ -6,6 +6,7 @@ import enum
 
 from onnxfix._passes.base import Pass
 from onnxfix._passes.batch import function_bodies, looped_batch, own_scale, rows
+from onnxfix._passes.numeric import training_mode, unstable_form
 from onnxfix._passes.serving import (
     batch_first,
     class_maps,
@@ -41,14 +42,20 @@ from onnxfix._passes.sizes import (
     whole_map_pool,
 )
 from onnxfix._passes.validity import (
+    dead_branch,
+    fallback_operator,
     inline_functions,
     ir_version,
     misaligned_operand,
+    missing_kernel,
     non_spatial_norm,
+    operand_rank,
     operand_type,
     opset,
+    schema_form,
     signal_rank,
     split_by_count,
+    zero_bias,
 )
 
 
@@ -56,7 +63,9 @@ class Stage(enum.Enum):
     """The points at which the driver has something to decide before the next passes."""
 
     OPEN = enum.auto()  # the caller's own rules follow this stage
-    VALIDITY = enum.auto()  # what keeps the original from running
+    SCHEMAS = enum.auto()  # nodes that cannot be analysed as they are
+    VALIDITY = enum.auto()  # what else keeps the original from running
+    NUMBERS = enum.auto()  # what makes it give NaN, once it runs
     PREPARE = enum.auto()  # structure that no axis can be followed through
     SIZES = enum.auto()  # all planned from one analysis, in which numbers may be baked sizes
     SIZES_WORK = enum.auto()  # in place of SIZES, where no axis has to be freed
@@ -77,14 +86,21 @@ class Stage(enum.Enum):
 
 PASSES: dict[Stage, tuple[Pass, ...]] = {
     Stage.OPEN: (ir_version.PASS, inline_functions.PASS),
+    Stage.SCHEMAS: (opset.TOO_NEW_PASS, schema_form.PASS, fallback_operator.PASS),
     Stage.VALIDITY: (
         misaligned_operand.LEGACY_PASS,
         non_spatial_norm.PASS,
         opset.PASS,
         operand_type.PASS,
+        zero_bias.PASS,
+        operand_rank.PASS,
         misaligned_operand.PASS,
         split_by_count.PASS,
+        training_mode.PASS,
+        missing_kernel.PASS,
+        dead_branch.PASS,
     ),
+    Stage.NUMBERS: (unstable_form.PASS,),
     Stage.PREPARE: (
         input_shapes.PASS,
         signal_rank.PASS,

@@ -18,6 +18,8 @@ from onnxfix._shapes.guesses import Choices
 from onnxfix._shapes.request import Request
 from onnxfix._shapes.walk import Recogniser
 from onnxfix._sizes.fitting import At
+from onnxfix._verify.runtime import RunError
+from onnxfix._verify.support import Support
 
 
 @dataclass(frozen=True)
@@ -50,11 +52,20 @@ class Context:
     evaluate: Callable[[Expr, At], np.ndarray | None]
     # These values of the model at the traced sizes, as far as the runtime gives them.
     compute: Callable[[Sequence[str]], dict[str, np.ndarray]]
+    support: Support
+    run_error: Callable[[], RunError | None]  # why it does not load, or does not run as traced
+    # Those of these values that an input makes NaN or infinite, so that an output is too.
+    overflowing: Callable[[Sequence[str]], set[str]]
     earlier: Sequence[Rewrite] = ()  # what the passes before this one planned, from this analysis
 
     @property
     def analysis(self) -> ShapeAnalysis:
         return self.analyse(())
+
+    def if_unloadable(self, rewrite: Rewrite) -> Rewrite:
+        """Return `rewrite`, or an empty one if the runtime takes the model as it is."""
+        is_needed = (rewrite or rewrite.findings) and self.support.load_error(self.model)
+        return rewrite if is_needed else Rewrite()
 
     def nodes(self, *op_types: str) -> list[ir.Node]:
         """The analysed nodes of these standard operators. Without any, nothing is analysed."""
@@ -72,6 +83,9 @@ class Pass:
     # and one that keeps the meaning of a form which nothing can run says "none".
     oracle: Oracle = "runtime"
     changes_nodes: bool = True  # False for a pass that only writes shapes or versions
+    # False where ONNX gives the original no meaning. An oracle can then agree, but not refute.
+    is_defined: bool = True
+    repeats: bool = False  # one repair may bring the next fault to light
     advice: str = REPORT_IT  # if it is rolled back
     refusal: type[RefusalError] = RefusalError  # what its refused findings mean to the search
     recognise: Recogniser | None = None  # joins the analysis that the size passes share

@@ -68,6 +68,7 @@ class Rewrite:
     findings: list[Finding] = field(default_factory=list)
     guards: list[Guard] = field(default_factory=list)  # limits that the changes bring
     opset: int = 0  # the least that the changes need, besides that of their new operators
+    narrows: bool = False  # whether a node now computes in a less exact type
     # For the passes that are planned next from the same analysis: the operands that this one has
     # accounted for, and the lengths along which the constants that it rebuilt count, by their node.
     explained: set[tuple[ir.Node, int]] = field(default_factory=set)

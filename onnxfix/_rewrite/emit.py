@@ -25,6 +25,7 @@ FIRST_OPSET |= {
     "GreaterOrEqual": 12,
     "Resize": 13,
     "Pad": 11,
+    "Round": 11,
 }  # for integers, where that matters
 FIRST_OPSET_OF = {"allowzero": 14, "antialias": 18}  # attributes
 AXES_AS_INPUT = dict.fromkeys(REDUCTIONS, 18) | {
@@ -137,7 +138,9 @@ class Emitter:
         self.opset = max([self.opset, *(FIRST_OPSET_OF.get(name, 0) for name in attributes)])
         moved = self.model.opset_imports[""] >= AXES_AS_INPUT.get(op_type, 1000)
         if moved and "axes" in attributes:
-            inputs[1:] = [self.emit(const(attributes.pop("axes"), np.int64))]
+            axes = attributes.pop("axes")
+            axes = np.ravel(axes.value if isinstance(axes, ir.Attr) else axes)
+            inputs[1:] = [self.emit(const(axes, np.int64))]
 
     def succeed(self, node: ir.Node, results: Sequence[ir.Value]) -> None:
         """Let `results` inherit what the outputs of `node` carry, and be found by their names."""

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import onnx_ir as ir
 from onnxscript.rewriter import RewriteRuleClassBase
+from onnxscript.rewriter.pattern import Pattern
 
 from onnxfix._graphs import key
 from onnxfix._rewrite.emit import Emitter
@@ -67,8 +68,10 @@ class PatternRule(RewriteRuleClassBase, Generic[Decision]):
     A pattern cannot decide by itself, since where an axis goes is a question of the whole graph.
     """
 
-    def __init__(self, kind: Signature, decisions: dict[str, Decision], emitter: Emitter) -> None:
-        super().__init__()
+    def __init__(
+        self, kind: Signature, decisions: dict[str, Decision], emitter: Emitter | None
+    ) -> None:
+        super().__init__(remove_nodes=False)  # an inner node of a pattern may have other readers
         self.name = ""  # the rewriter would write a name into the metadata of every new node
         self._kind, self._decisions, self._emitter = kind, decisions, emitter
         domain, self.op_type, count = kind
@@ -80,6 +83,14 @@ class PatternRule(RewriteRuleClassBase, Generic[Decision]):
             "_allow_other_attributes": True,
         }
 
+    @classmethod
+    def bindings(cls, model: ir.Model, node: ir.Node) -> dict[str, Any] | None:
+        """Return the pattern's variables, if `node` is the last node of a match."""
+        assert node.graph is not None
+        pattern = _compiled(cls, signature(node))
+        found = pattern.match(model, node.graph, node, check_nodes_are_removable=False)
+        return dict(found.bindings) if found else None
+
     @abc.abstractmethod
     def build(self, op: Builder, node: ir.Node, decision: Decision, /, **matched: Any) -> Any:
         """The values that replace the outputs of `node`. `matched` has the pattern's variables."""
@@ -89,7 +100,7 @@ class PatternRule(RewriteRuleClassBase, Generic[Decision]):
 
     def rewrite(self, op: Any, output0: ir.Value, **matched: Any) -> Any:
         node, emitter = output0.producer(), self._emitter
-        assert node is not None and node.graph is not None
+        assert node is not None and node.graph is not None and emitter is not None
         emitter.move_to(node.graph, node)
         # The decision is used up, since the rewriter goes on to match the new nodes.
         built = self.build(Builder(op, emitter), node, self._decisions.pop(key(node)), **matched)
@@ -99,3 +110,8 @@ class PatternRule(RewriteRuleClassBase, Generic[Decision]):
         successor.name, successor.doc_string = node.name, node.doc_string
         emitter.succeed(node, results)
         return results
+
+
+@functools.cache
+def _compiled(rule: type[PatternRule[Any]], kind: Signature) -> Pattern:
+    return Pattern(rule(kind, {}, None).pattern)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
@@ -14,6 +15,7 @@ from onnxfix._results import Oracle
 from onnxfix._rewrite.saved_shapes import set_dims, strip, stripped
 from onnxfix._shapes.request import Request
 from onnxfix._verify import precision, ties
+from onnxfix._verify.compare import largest_gap
 from onnxfix._verify.diverge import first_divergence
 from onnxfix._verify.failures import blamed, cannot_run
 from onnxfix._verify.job import Job
@@ -33,9 +35,11 @@ class Verdict:
     node: ir.Node | None = None
     error: RunError | None = None
     oracle: Oracle = "runtime"
+    gap: float | None = None  # the largest error in an output, where that was measured
 
 
 UNCOMPARED = Verdict(None, oracle="none")
+EVALUATED = Verdict("the original, in ONNX's reference evaluator", oracle="reference-evaluator")
 
 
 @dataclass(frozen=True)
@@ -182,21 +186,40 @@ def _upstream_only(
 
 
 def _in_the_evaluator(job: Job, request: Request, before: ir.Model, after: ir.Model) -> Verdict:
-    """Compare every value that both models have, in ONNX's reference evaluator.
+    """Compare the two models in ONNX's reference evaluator, on made-up inputs and on the user's."""
+    runner, gaps = job.runner, [0.0]
+    models = [runner.load(model) for model in (before, after)]
+    names = models[0].names
+    for feed in (job.feed(request.bind(), {}), *(example.inputs for example in job.given[:1])):
+        want, got = (runner.evaluate(staged, feed) for staged in models)
+        if why := runner.tolerance.first(names, got, want):
+            node = _diverging_in_the_evaluator(job, before, after, feed)
+            return replace(EVALUATED, why=why, node=node) if node else UNCOMPARED
+        gaps += [gap for gap in map(largest_gap, got, want) if gap < math.inf]
+    return replace(EVALUATED, gap=max(gaps))
 
-    That has faults of its own in old opsets: before opset 7 it counts the pads of an AveragePool.
-    So a difference that starts at a node which the pass left alone says nothing.
+
+def _diverging_in_the_evaluator(
+    job: Job, before: ir.Model, after: ir.Model, feed: Feed
+) -> ir.Node | None:
+    """Return the first node at which the models differ, or None if the evaluator may be at fault.
+
+    It sums 16-bit floats in their own type, keeps the weights of a GridSample in the image's type,
+    and before opset 7 counts the pads of an AveragePool. So a difference says nothing in 16 bits,
+    in a GridSample of integers, or at a node that only changed its opset.
     """
-    runner, feed = job.runner, job.feed(request.bind(), {})
+    runner = job.runner
     old, new = ({key(node): node for node in model.graph} for model in (before, after))
     names = [name for name in old if name in new]
     want, got = (runner.evaluate(runner.exposing(model, names), feed) for model in (before, after))
-    agreed = Verdict("the original, in ONNX's reference evaluator", oracle="reference-evaluator")
     for name, a, b in zip(names, got, want, strict=True):
-        if why := runner.tolerance.difference(a, b):
-            changed = _form(old[name]) != _form(new[name])
-            return replace(agreed, why=why, node=new[name]) if changed else UNCOMPARED
-    return agreed
+        if runner.tolerance.difference(a, b):
+            is_converted = before.opset_imports != after.opset_imports
+            is_coarse = getattr(b, "dtype", None) in [dtype.numpy() for dtype in precision.STEPS]
+            is_coarse |= old[name].op_type == "GridSample" and b.dtype.kind in "iu"
+            is_doubtful = is_coarse or (is_converted and _form(old[name]) == _form(new[name]))
+            return None if is_doubtful else new[name]
+    return last_node(after)
 
 
 def _form(node: ir.Node) -> tuple[object, ...]:

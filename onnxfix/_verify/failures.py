@@ -48,6 +48,8 @@ def cannot_run(model: ir.Model, error: RunError) -> Finding:
         advice = "load its library with --custom-ops LIB, or skip the checks with --no-verify"
         return refused("unknown-operator", node, message, advice)
     advice = NO_CHECKS
+    if error.kind == "load":
+        advice = "onnxfix knows no repair for this; correct the node, or export the model again"
     inputs = real_inputs(model)
     if error.kind == "run" and all(isinstance(value.type, ir.TensorType) for value in inputs):
         advice = f"if it needs real data, give some with --inputs FILE.npz; {advice}"

@@ -9,7 +9,7 @@ from onnxfix._passes.batch import own_scale
 from onnxfix._results import Axis, Finding, Limits
 from onnxfix._shapes.guesses import Prior
 from onnxfix._sizes.limits import holds, joint, limits_of
-from onnxfix._verify import grading
+from onnxfix._verify import grading, non_finite
 from onnxfix._verify.candidate import Candidate
 from onnxfix._verify.evidence import Comparison
 from onnxfix._verify.failures import limit_note, outside_limits
@@ -59,6 +59,8 @@ def check(job: Job, candidate: Candidate, stated: Mapping[str, str]) -> Grades:
     if complaint := candidate.baseline.last_complaint(job, candidate.model):
         raise validation.refusal(None, {}, complaint)
     axes = grading.graded(validation, axes, comparisons, guesses)
+    if (source := non_finite.first_source(job, candidate.baseline)) is not None:
+        axes = grading.without_numbers(validation, axes, source)
     if job.options.require:
         grading.require_verified(validation, axes)
     return Grades(

@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from onnxfix._findings import SuspectError
+import onnx_ir as ir
+
+from onnxfix._findings import RefusalError, SuspectError, refused
 from onnxfix._graphs import label, last_node
 from onnxfix._passes.batch import own_scale
 from onnxfix._passes.sizes import kept_numbers
-from onnxfix._results import Axis
+from onnxfix._render import NOT_FINITE
+from onnxfix._results import Axis, Finding
 from onnxfix._shapes.baked_axes import pins_of
 from onnxfix._shapes.guesses import UNKNOWN, Guess, Prior
 from onnxfix._sizes.limits import holds
@@ -151,6 +154,20 @@ def _by_alternatives(judge: Judge, axis: Axis, others: list[Alternative]) -> Axi
 
 def _inferred(axis: Axis, reason: str) -> Axis:
     return replace(axis, evidence="inferred", verified_up_to=None, reason=axis.reason or reason)
+
+
+def without_numbers(validation: Validation, axes: list[Axis], source: ir.Node) -> list[Axis]:
+    """Return the axes of a model that gives NaN or infinity, which `source` makes first."""
+    is_given = bool(validation.job.given)
+    message = (
+        f"{source.op_type} makes NaN or infinity of {'your' if is_given else 'ordinary'} inputs"
+    )
+    advice = "if they are outside what the model is for, give real ones with --inputs"
+    if validation.job.options.require:
+        raise RefusalError([refused(NOT_FINITE, source, message, advice)])
+    note = Finding(NOT_FINITE, label(source), "note", message, advice=None if is_given else advice)
+    validation.notes.append(note)
+    return [_inferred(axis, f"{label(source)} makes NaN or infinity") for axis in axes]
 
 
 def require_verified(validation: Validation, axes: list[Axis]) -> None:

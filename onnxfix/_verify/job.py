@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,7 @@ import onnx_ir as ir
 
 from onnxfix._graphs import key, real_inputs
 from onnxfix._options import Options
+from onnxfix._rewrite.saved_shapes import stripped
 from onnxfix._shapes.analysis import Reading, ShapeAnalysis
 from onnxfix._shapes.facts import Unruled
 from onnxfix._shapes.guesses import Choices
@@ -26,6 +28,7 @@ from onnxfix._verify.examples import Example
 from onnxfix._verify.feeds import STYLES, Sampler
 from onnxfix._verify.runner import Outputs, Runner, StagedModel
 from onnxfix._verify.runtime import RunError
+from onnxfix._verify.support import Support
 
 logger = logging.getLogger("onnxfix")
 
@@ -45,6 +48,10 @@ class Job:
     _observed: dict[tuple[Any, ...], dict[str, tuple[int, ...]]] = field(default_factory=dict)
     _overruled: set[str] = field(default_factory=set)
     _last: tuple[ir.Model, Request, ShapeAnalysis] | None = None
+
+    @functools.cached_property
+    def support(self) -> Support:
+        return Support(self.runner)
 
     def progress(self, step: str) -> None:
         logger.debug("%s", step)
@@ -145,6 +152,15 @@ class Job:
         except RunError:
             return {}
         return {n: r for n, r in zip(names, results, strict=True) if isinstance(r, np.ndarray)}
+
+    def run_error(self, model: ir.Model, request: Request) -> RunError | None:
+        """Return why the model does not load, or does not run at the traced sizes, if so."""
+        self.analyse(model, request)  # which finds out how to make inputs
+        try:
+            self.first_run(self.runner.load(stripped(model)), request.bind())
+        except RunError as error:
+            return error
+        return None
 
     def first_run(self, staged: StagedModel, binding: Binding) -> tuple[dict[str, Any], Outputs]:
         """Run at the traced sizes, and from then on use the kind of inputs that worked."""

@@ -12,9 +12,9 @@ import onnx_ir as ir
 from onnxfix._families import CARRIERS, UNARY
 from onnxfix._graphs import downstream, real_inputs, with_bodies
 from onnxfix._options import Options
-from onnxfix._passes.validity.operand_type import element_types
 from onnxfix._rewrite.emit import Emitter
 from onnxfix._rewrite.expr import call, ref
+from onnxfix._shapes.element_types import element_types
 from onnxfix._verify.compare import HALF, ROUNDED, SINGLE, Tolerance, as_floats
 from onnxfix._verify.runner import Feed, Outputs, Runner, StagedModel
 from onnxfix._verify.runtime import RunError

@@ -21,7 +21,8 @@ from onnxfix._budget import Budget, seconds_left
 from onnxfix._errors import InputError, RuntimeLostError
 
 Failure = Literal["load", "run", "crash", "timeout", "memory"]
-Cause = Literal["index", "operator"]  # an index is out of range; an operator is unknown
+# An index is out of range; an operator is unknown; it has no kernel; the kernel rejects the type.
+Cause = Literal["index", "operator", "kernel", "type"]
 
 Session = tuple[bytes, str]  # a model, and the level of optimisation
 Reply = tuple[Any, str | None]  # a result, or an error message
@@ -57,6 +58,8 @@ _NODE = re.compile(
 _CAUSES: dict[Cause, str] = {
     "index": "out of data bounds",
     "operator": "not a registered function/op",
+    "kernel": "Could not find an implementation",
+    "type": "not support|[Uu]nsupported|type mismatch|not implemented",
 }
 _NOISE = [
     r"\[ONNXRuntimeError\] : \d+ : \w+ : ",
@@ -77,7 +80,9 @@ class RunError(Exception):
         super().__init__(message)
         self.kind = kind
         self.node = node
-        self.cause = next((cause for cause, words in _CAUSES.items() if words in message), None)
+        self.cause = next(
+            (cause for cause, words in _CAUSES.items() if re.search(words, message)), None
+        )
 
     @property
     def is_verdict(self) -> bool:
@@ -191,6 +196,7 @@ class Runtime:
     """ONNX Runtime on the CPU, for staged models whose weights lie in `weights_folder`."""
 
     _versions: ClassVar[tuple[int, int] | None] = None
+    _descriptions: ClassVar[dict[tuple[str, ...], list[tuple[Any, ...]]]] = {}
 
     def __init__(
         self, weights_folder: Path, budget: Budget, custom_ops: Sequence[str] = ()
@@ -258,6 +264,13 @@ class Runtime:
             except RunError as error:
                 return str(error).replace("ONNX Runtime", "the checker")
         return message.strip() if message else None
+
+    def describe(self, *request: str) -> list[tuple[Any, ...]]:
+        """Return the runtime's "kernels", or its "schemas" for a domain and an operator."""
+        if request not in Runtime._descriptions:
+            with self._lock:
+                Runtime._descriptions[request] = self._call("load", *request)
+        return Runtime._descriptions[request]
 
     def versions(self) -> tuple[int, int]:
         """The newest IR version and default-domain opset that the runtime loads."""

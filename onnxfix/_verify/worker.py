@@ -88,6 +88,33 @@ class Worker:
         onnx.load_external_data_for_model(proto, self._folder)
         return ReferenceEvaluator(proto).run(None, feed)
 
+    def kernels(self) -> list[tuple[Any, ...]]:
+        found = ort.capi.onnxruntime_pybind11_state.get_all_opkernel_def()
+        own = (k for k in found if k.provider == "CPUExecutionProvider")
+        return [(k.domain, k.op_name, k.version_range, k.type_constraints) for k in own]
+
+    def schemas(self, domain: str, op_type: str) -> list[tuple[Any, ...]]:
+        """Return each version of an operator that the runtime defines, as plain data."""
+
+        def plain(parameters: Any) -> list[tuple[Any, ...]]:
+            return [
+                (p.name, p.typeStr if p.isHomogeneous else None, p.types, p.option.name == "Single")
+                for p in parameters
+            ]
+
+        return [
+            (
+                s.since_version,
+                plain(s.inputs),
+                plain(s.outputs),
+                range(s.min_input, s.max_input + 1),
+                range(s.min_output, s.max_output + 1),
+                {name: (int(a.type), a.required) for name, a in s.attributes.items()},
+            )
+            for s in _all_schemas()
+            if (s.domain, s.name) == (domain, op_type) and not s.deprecated
+        ]
+
     def check(self, model: bytes) -> None:
         # The checker accepts external tensors only from a model file beside them.
         path = Path(self._folder, f"checked-{os.getpid()}.onnx")
@@ -99,6 +126,11 @@ class Worker:
         finally:
             os.chdir(before)
             path.unlink(missing_ok=True)
+
+
+@functools.cache
+def _all_schemas() -> Any:
+    return ort.capi.onnxruntime_pybind11_state.get_all_operator_schema()
 
 
 @functools.cache

@@ -51,7 +51,7 @@ def lookup(seq, table="u = Identity(t)", ids="i = Identity(x)", **constants):
 )
 def test_weights_are_compared_in_whichever_form_they_are_stored(table, stored):
     first = lookup(5, t=TABLE)
-    assert onnxfix.repair(first, also=[lookup(11, table, **stored(TABLE))])
+    assert onnxfix.diagnose(first, also=[lookup(11, table, **stored(TABLE))])
     with pytest.raises(onnxfix.InputError, match="holds other weights"):
         onnxfix.repair(first, also=[lookup(11, table, **stored(TUNED))])
 

@@ -17,10 +17,10 @@ from onnxfix._graphs import key, label
 from onnxfix._passes.base import Context, Pass
 from onnxfix._passes.batch.obstacles import doubtful
 from onnxfix._passes.batch.reach import reach
-from onnxfix._passes.validity.operand_type import element_types
 from onnxfix._results import Finding
 from onnxfix._rewrite.edits import Rewrite
 from onnxfix._shapes.analysis import ShapeAnalysis
+from onnxfix._shapes.element_types import element_types
 from onnxfix._shapes.facts import Unruled
 from onnxfix._shapes.request import Request
 

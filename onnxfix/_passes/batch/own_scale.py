@@ -24,11 +24,11 @@ from onnxfix._flags import pasteable
 from onnxfix._passes.base import Context, Pass
 from onnxfix._passes.batch.obstacles import Batched, batched_inputs
 from onnxfix._passes.batch.reach import reach
-from onnxfix._passes.validity.operand_type import element_types
 from onnxfix._rewrite.edits import Rewrite
 from onnxfix._rewrite.expr import Expr, call, cast, const, ref, reshape, sizes
 from onnxfix._rewrite.pattern import Builder, PatternRule
 from onnxfix._shapes.analysis import ShapeAnalysis
+from onnxfix._shapes.element_types import element_types
 from onnxfix._shapes.lift import Row
 from onnxfix._shapes.request import Request
 from onnxfix._sizes.algebra import Size

@@ -25,10 +25,10 @@ def plan(context: Context, keeps_switches: bool = False) -> Rewrite:
         for node, fact in context.analysis.facts(TakenBranch).items()
         if node.inputs[0] not in switches
     }
-    return Rewrite(transform=functools.partial(_inline, taken) if taken else None)
+    return Rewrite(transform=functools.partial(inline, taken) if taken else None)
 
 
-def _inline(taken: Mapping[str, str], model: ir.Model) -> ir.Model:
+def inline(taken: Mapping[str, str], model: ir.Model) -> ir.Model:
     """Replace each If in `taken` by the branch that it names."""
     for node in reversed([node for node in model.graph.all_nodes() if key(node) in taken]):
         graph, body = node.graph, node.attributes[taken[key(node)]].value

@@ -71,11 +71,16 @@ def plan(context: Context) -> Rewrite:
     return rewrite
 
 
+def is_legacy(node: ir.Node) -> bool:
+    is_binary = node.op_type == "Gemm" or (node.op_type in BROADCASTING and len(node.inputs) == 2)
+    return is_binary and not node.domain and "broadcast" in node.attributes
+
+
 def plan_legacy(context: Context) -> Rewrite:
     """Before opset 7, `axis` said where the second operand goes."""
     rewrite = Rewrite()
-    for node in context.model.graph.all_nodes() if context.model.opset_imports[""] < 7 else ():
-        if "broadcast" not in node.attributes or node.domain:
+    for node in context.model.graph.all_nodes():
+        if not is_legacy(node):
             continue
         rewrite.use(Realign, node, {})
         if "axis" not in node.attributes:

@@ -1,145 +1,187 @@
-"""An operand of an integer type that its operator does not take, which keeps a model from loading.
+"""Element types that a schema does not allow, or that contradict each other.
 
-ScatterND(x, int32 indices, y)  ->  ScatterND(x, Cast(indices, int64), y)
+Add(x: float, y: float16)  ->  Add(x, Cast(y, float))
+Reshape(x, to: int32)      ->  Reshape(x, Cast(to, int64))
+Add(a: bool, b: bool)      ->  Or(a, b)
+
+A saved type that the graph contradicts is written again. Until then it shows what was meant: after
+a conversion to float16, a node with mixed operands hands on float16.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-import numpy as np
-import onnx
 import onnx_ir as ir
 
+from onnxfix._findings import refused
+from onnxfix._graphs import all_values, bodies, key, last_node
 from onnxfix._passes.base import Context, Pass
-from onnxfix._rewrite.edits import Rewrite
-from onnxfix._rewrite.expr import call, ref
+from onnxfix._passes.validity import casts, opset, promotion
+from onnxfix._passes.validity.casts import FLOATS, T, kind, named
+from onnxfix._passes.validity.promotion import Operand
+from onnxfix._rewrite.edits import Port, Rewrite
+from onnxfix._rewrite.expr import ref
+from onnxfix._schemas import Signature, history
+from onnxfix._shapes.element_types import MaybeType, TypeWalk, result_types, saved_type
 
 CODE = "operand-type"
-TARGETS = (ir.DataType.INT64, ir.DataType.INT32)
-Types = dict[ir.Value, ir.DataType]
-
-
-@dataclass(frozen=True)
-class Signature:
-    """The type variable of each input and output, and the tensor types that each may be."""
-
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    allowed: Mapping[str, frozenset[ir.DataType]]
+CAST_IT = "cast the operand in the source model, and export it again"
+ON_BOOLS = {"Add": "Or", "Sum": "Or", "Max": "Or", "Mul": "And", "Min": "And"}
+ON_BOOLS |= {f"Bitwise{name}": name for name in ("And", "Or", "Xor", "Not")}
+IDLE_ON_INTEGERS = ("Floor", "Ceil", "Round")
 
 
 def plan(context: Context) -> Rewrite:
-    return _follow(context.model)[0]
+    walk = _Repair(context)
+    walk.run()
+    if walk.needs:
+        return context.if_unloadable(opset.raised_for(context, walk.needs, CODE))
+    walk.keep_outputs()
+    walk.find_stale()
+    if walk.rewrite.findings:
+        walk.rewrite.transform = functools.partial(casts.tidied, context.support.signature)
+    return context.if_unloadable(walk.rewrite)
 
 
-def element_types(model: ir.Model) -> Types:
-    """The type of each tensor, as far as the operators' signatures give it."""
-    given = (v for graph in model.graphs() for v in (*graph.inputs, *graph.initializers.values()))
-    return {value: value.dtype for value in given if value.dtype} | _follow(model)[1]
+class _Repair(TypeWalk):
+    """Follows the types as they will be once the nodes so far are repaired."""
 
+    def __init__(self, context: Context) -> None:
+        super().__init__(context.model, context.support.signature)
+        self.context, self.rewrite = context, Rewrite()
+        self.needs: dict[ir.Node, tuple[int, str]] = {}  # a later opset, and why
 
-def _follow(model: ir.Model) -> tuple[Rewrite, Types]:
-    rewrite = Rewrite()
-    types: Types = {}
-    for node in model.graph.all_nodes():
-        if node.domain or not (signature := _signature(node.op_type, model.opset_imports[""])):
-            continue
-        bound = {}
-        for variable, operands in _by_variable(node, signature, types).items():
-            bound[variable] = target = _common_type(node, operands, signature.allowed[variable])
-            for index, dtype in operands.items():
-                if target is not None and dtype != target:
-                    cast = call("Cast", ref(node.inputs[index]), to=int(target))
-                    rewrite.edit(node).operands[index] = cast
-                    message = f"{node.op_type} does not take this type for operand {index}"
-                    rewrite.found(CODE, node, message, dtype.name.lower(), target.name.lower())
-        types |= _results(node, signature, bound)
-    return rewrite, types
+    def node(self, node: ir.Node, signature: Signature) -> Sequence[MaybeType]:
+        given = self.operands(node)
+        wrong = {
+            variable: group
+            for variable, group in _by_variable(node, signature, given).items()
+            if not promotion.is_legal(group, signature.input(group[0].index).types)
+        }
+        if not wrong:
+            return result_types(node, signature, given)
+        message = (
+            f"{node.op_type} does not take {named(o.dtype for g in wrong.values() for o in g)}"
+        )
+        message += " together" * any(len({o.dtype for o in g}) > 1 for g in wrong.values())
+        if plain := _plain_meaning(node, given):
+            self.rewrite.edit(node).op_type = plain
+            self.rewrite.found(CODE, node, message, node.op_type, plain)
+            return given[:1]
+        wanted, back = list(given), {}
+        for variable, group in wrong.items():
+            choice = promotion.choose(node, signature, group)
+            if (later := self._later_opset(node, group[0].index, choice)) is not None:
+                self.needs[node] = later, message
+            elif choice.working is None:
+                self.rewrite.findings.append(refused(CODE, node, message + choice.why, CAST_IT))
+            if node in self.needs or choice.working is None:
+                return ()
+            self.rewrite.narrows |= choice.narrows
+            back[variable] = choice.result
+            for operand in group:
+                wanted[operand.index] = choice.working
+        computed = result_types(node, signature, wanted)
+        final = [back.get(signature.output(i).variable or "") or t for i, t in enumerate(computed)]
+        casts.surround(
+            self.rewrite, node, zip(given, wanted, strict=True), zip(computed, final, strict=True)
+        )
+        changed = [(old, new) for old, new in zip(given, wanted, strict=True) if old != new]
+        self.rewrite.found(CODE, node, message, *map(named, zip(*changed, strict=True)))
+        return final
 
-
-@functools.cache
-def _signature(op_type: str, opset: int) -> Signature | None:
-    if not onnx.defs.has(op_type, opset):
+    def _later_opset(self, node: ir.Node, index: int, choice: promotion.Choice) -> int | None:
+        """Return the opset that allows the type, if in this one an integer would become a float."""
+        if choice.common is None or node.domain:
+            return None
+        if choice.working is not None and (kind(choice.working) == FLOATS) == (
+            kind(choice.common) == FLOATS
+        ):
+            return None
+        for later in history("", node.op_type):
+            is_alike = later.fits(len(node.inputs), len(node.outputs), node.attributes)
+            if later.since > self.model.opset_imports[""] and later.inputs:
+                is_allowed = choice.common in later.input(index if is_alike else 0).types
+                if is_allowed and self.context.support.newest_opset(later.since) == later.since:
+                    return later.since
         return None
-    schema = onnx.defs.get_schema(op_type, opset)
-    parameters = (*schema.inputs, *schema.outputs)
-    if not all(parameter.is_homogeneous for parameter in parameters):
-        return None
-    names = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
-    return Signature(
-        tuple(parameter.type_str for parameter in schema.inputs),
-        tuple(parameter.type_str for parameter in schema.outputs),
-        {p.type_str: frozenset(names[t] for t in p.types if t in names) for p in parameters},
-    )
+
+    def meet(self, node: ir.Node, ports: Sequence[tuple[str, int]], start: MaybeType) -> MaybeType:
+        values = [bodies(node)[name].outputs[index] for name, index in ports]
+        given = [Operand(i, v, self.types[v]) for i, v in enumerate(values) if v in self.types]
+        if len({start, *(operand.dtype for operand in given)} - {None}) < 2:
+            return super().meet(node, ports, start)
+        position = ports[0][1] - (node.op_type == "Loop")
+        target = start or promotion.common_type(given, saved_type(node.outputs[position]))
+        dtypes = named([start, *(operand.dtype for operand in given)])
+        what = "a state changes its type" if start else "the branches give different types"
+        for operand in (operand for operand in given if operand.dtype != target):
+            self._convert(node, (key(node), *ports[operand.index]), operand, target, what, dtypes)
+        return target
+
+    def keep_outputs(self) -> None:
+        """Give each output of the model the type that it is declared with."""
+        for index, value in enumerate(self.model.graph.outputs):
+            declared, node = saved_type(value), value.producer()
+            if node is not None and declared and self.types.get(value, declared) != declared:
+                operand = Operand(index, value, self.types[value])
+                what = f"the output {value.name!r} is declared as {named([declared])}"
+                self._convert(
+                    node, ("", "", index), operand, declared, what, named([operand.dtype])
+                )
+
+    def _convert(
+        self, node: ir.Node, port: Port, operand: Operand, target: MaybeType, what: str, old: str
+    ) -> None:
+        is_if = node.op_type == "If" and bool(port[0])  # its type was chosen to suit both branches
+        if target is None or not (is_if or promotion.may_become(operand, target)):
+            message = f"{what}, and a Cast from {old} would lose values"
+            self.rewrite.findings.append(refused(CODE, node, message, "correct that type"))
+        else:
+            self.rewrite.outputs[port] = casts.cast(ref(operand.value), target)
+            self.rewrite.found(CODE, node, what, old, named([target]))
+
+    def find_stale(self) -> None:
+        """Report a stale saved type where it starts, and not in the values that follow from it."""
+        declared, stale = set(self.model.graph.outputs), set[ir.Value | None]()
+        for value in all_values(self.model):
+            saved = saved_type(value)
+            if value in declared or not saved or self.types.get(value, saved) == saved:
+                continue
+            stale.add(value)
+            node = value.producer() or next(iter(value.consumers()), None) or last_node(self.model)
+            follows = node and value.producer() and stale.intersection(node.inputs)
+            if node is not None and not follows and key(node) not in self.rewrite.edits:
+                message = f"the saved type of {value.name!r} is not the true one"
+                self.rewrite.found(
+                    "stale-type", node, message, *map(named, ([saved], [self.types[value]]))
+                )
 
 
 def _by_variable(
-    node: ir.Node, signature: Signature, types: Types
-) -> dict[str, dict[int, ir.DataType]]:
-    """The known types of the operands. A saved type may be stale, so only inputs' are read."""
-    found: dict[str, dict[int, ir.DataType]] = {}
-    for index, value in enumerate(node.inputs if signature.inputs else ()):
-        given = value is not None and value.producer() is None
-        is_tensor = value is not None and isinstance(value.type, ir.TensorType)
-        if value is not None and (
-            dtype := value.dtype if given and is_tensor else types.get(value)
-        ):
-            variable = signature.inputs[min(index, len(signature.inputs) - 1)]
-            found.setdefault(variable, {})[index] = dtype
-    return found
+    node: ir.Node, signature: Signature, given: Sequence[MaybeType]
+) -> dict[str, list[Operand]]:
+    groups: dict[str, list[Operand]] = {}
+    for index, (value, dtype) in enumerate(zip(node.inputs, given, strict=True)):
+        if value is not None and dtype and (variable := signature.input(index).variable):
+            groups.setdefault(variable, []).append(Operand(index, value, dtype))
+    return groups
 
 
-def _common_type(
-    node: ir.Node, operands: dict[int, ir.DataType], allowed: frozenset[ir.DataType]
-) -> ir.DataType | None:
-    """The type that operands of one variable have, or else one that holds them all exactly."""
-    dtypes = set(operands.values())
-    if len(dtypes) == 1 and (dtypes <= allowed or not min(dtypes).is_integer()):
-        return min(dtypes)
-    if not all(dtype.is_integer() for dtype in dtypes):
+def _plain_meaning(node: ir.Node, given: Sequence[MaybeType]) -> str | None:
+    """Return the operator that does for bools or integers what this one does for floats."""
+    if node.domain or not given or len(given) > 2:
         return None
-    stored = {i: ir.convenience.get_const_tensor(v) for i in operands if (v := node.inputs[i])}
-    computed = [dtype for index, dtype in operands.items() if stored[index] is None]
-    # Only an index or a count may take a type that no operand has, since a result would follow it.
-    fresh = [] if len(dtypes) > 1 or allowed - {*TARGETS} else TARGETS
-    for target in (dtype for dtype in (*computed, *operands.values(), *fresh) if dtype in allowed):
-        if all(_holds(target, dtype, stored[index]) for index, dtype in operands.items()):
-            return target
-    return None
+    if (
+        node.op_type in IDLE_ON_INTEGERS
+        and given[0]
+        and kind(given[0]) in (casts.BOOLS, casts.INTEGERS)
+    ):
+        return "Identity"
+    is_counted = len(given) == 2 - (node.op_type == "BitwiseNot")
+    return ON_BOOLS.get(node.op_type) if is_counted and set(given) == {T.BOOL} else None
 
 
-def _holds(target: ir.DataType, dtype: ir.DataType, stored: ir.TensorProtocol | None) -> bool:
-    if np.can_cast(dtype.numpy(), target.numpy()):
-        return True
-    array = None if stored is None else stored.numpy()
-    return array is not None and np.array_equal(array.astype(target.numpy()), array)
-
-
-def _results(
-    node: ir.Node, signature: Signature, bound: Mapping[str, ir.DataType | None]
-) -> Iterator[tuple[ir.Value, ir.DataType]]:
-    stated = node.attributes.get("to" if node.op_type == "Cast" else "value")
-    named = node.attributes.get_int("output_dtype") or node.attributes.get_int("dtype", 0)
-    for index, value in enumerate(node.outputs):
-        variable = signature.outputs[min(index, len(signature.outputs) - 1)]
-        if node.op_type == "Constant":
-            stored = ir.convenience.get_const_tensor(value)
-            dtype = None if stored is None else stored.dtype
-        elif stated is not None and node.op_type in ("Cast", "ConstantOfShape"):
-            dtype = ir.DataType(stated.value) if node.op_type == "Cast" else stated.value.dtype
-        elif not index and named in signature.allowed[variable]:
-            dtype = ir.DataType(named)
-        elif node.op_type == "DequantizeLinear":
-            dtype = bound.get(signature.inputs[1])  # that of the scale
-        elif len(signature.allowed[variable]) == 1:
-            (dtype,) = signature.allowed[variable]
-        else:
-            dtype = bound.get(variable)
-        if dtype is not None:
-            yield value, dtype
-
-
-PASS = Pass(CODE, plan)
+PASS = Pass(CODE, plan, is_defined=False, repeats=True)

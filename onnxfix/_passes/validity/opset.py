@@ -1,12 +1,13 @@
 """Change the opset.
 
 It is raised where the runtime does not load it or a repair needs more, and lowered where it is
-newer than the IR version that was asked for.
+newer than the runtime, or than the IR version that was asked for.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 import onnx
 import onnx_ir as ir
@@ -18,6 +19,7 @@ from onnxfix._graphs import all_values, key, last_node
 from onnxfix._passes.base import Context, Pass
 from onnxfix._results import Finding
 from onnxfix._rewrite.edits import Rewrite
+from onnxfix._schemas import standard
 
 OLDEST_LOADED = 7
 OLD_RESIZE = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
@@ -37,7 +39,36 @@ def plan(context: Context) -> Rewrite:
     if old >= OLDEST_LOADED:
         return Rewrite()
     message = "the runtime does not load the model's opset, which was raised"
-    return Rewrite(transform=_modernise, findings=[note(message, old, OLDEST_LOADED)])
+    return Rewrite(
+        transform=lambda model: _convert(model, OLDEST_LOADED),
+        findings=[note(message, old, OLDEST_LOADED)],
+    )
+
+
+def plan_too_new(context: Context) -> Rewrite:
+    """Only the number changes. The next pass mends or refuses each node that does not fit it."""
+    old = context.model.opset_imports[""]
+    if (newest := context.support.newest_opset(old)) == old:
+        return Rewrite()
+
+    def relabel(model: ir.Model) -> ir.Model:
+        model.opset_imports[""] = newest
+        return model
+
+    message = "the opset is newer than the runtime"
+    finding = Finding("opset-too-new", None, "fixed", message, str(old), str(newest))
+    return Rewrite(transform=relabel, findings=[finding])
+
+
+def raised_for(context: Context, needs: Mapping[ir.Node, tuple[int, str]], code: str) -> Rewrite:
+    """Return the rewrite that gives each node the opset that it needs, for the reason given."""
+    old, new = context.model.opset_imports[""], max(opset for opset, _ in needs.values())
+    if new > _newest(context):
+        return raising_to(new).plan(context)
+    rewrite = Rewrite(transform=lambda model: _convert(model, new))
+    for node, (_, reason) in needs.items():
+        rewrite.found(code, node, reason, f"opset {old}", f"opset {new}")
+    return rewrite
 
 
 def _inner_softmax(context: Context) -> ir.Node | None:
@@ -77,25 +108,24 @@ def note(message: str, old: int | None, new: int | None) -> Finding:
     return Finding("opset-raised", None, "note", message, str(old), str(new))
 
 
-def _modernise(model: ir.Model) -> ir.Model:
-    # The converter turns down broadcasts over dynamic axes, so it is not shown those nodes. The
-    # pass before has already given them their present form.
-    for node in model.graph.all_nodes():
-        broadcasts = not node.domain and node.op_type in (*BROADCASTING, "Gemm")
-        if broadcasts and "consumed_inputs" not in node.attributes:
-            node.domain = HIDDEN
-    model.opset_imports[HIDDEN] = 1
-    model = _convert(model, OLDEST_LOADED)
-    del model.opset_imports[HIDDEN]
-    for node in (node for node in model.graph.all_nodes() if node.domain == HIDDEN):
-        node.domain = ""
-    return model
+def _is_kept_as_it_is(node: ir.Node, opset: int) -> bool:
+    """Whether the converter must not see the node, which already has a later opset's form.
+
+    It turns down old broadcasts over dynamic axes, and an earlier pass has rewritten those.
+    """
+    if opset < OLDEST_LOADED and node.op_type in (*BROADCASTING, "Gemm"):
+        return "consumed_inputs" not in node.attributes
+    signature = standard("", node.op_type, opset)
+    return not signature or not signature.fits(len(node.inputs), len(node.outputs), node.attributes)
 
 
 def _convert(model: ir.Model, opset: int) -> ir.Model:
     """A copy in another opset. The converter is shown large weights as inputs."""
     hollow = model.clone()
     weights = {}
+    for node in hollow.graph.all_nodes():
+        if not node.domain and _is_kept_as_it_is(node, model.opset_imports[""]):
+            node.domain, hollow.opset_imports[HIDDEN] = HIDDEN, 1
     for name, value in list(hollow.graph.initializers.items()):
         if value.const_value is not None and value.const_value.nbytes > 1024:
             weights[name] = (value.const_value, value.is_graph_input())
@@ -153,10 +183,13 @@ def _restore(model: ir.Model, converted: ir.Model) -> None:
             node.metadata_props.update(old_node.metadata_props)
         if old_node is not None and node.op_type == "Constant":
             node.attributes.update(old_node.attributes)
-        if node.op_type == "Resize" and model.opset_imports[""] < 11 <= converted.opset_imports[""]:
+        is_resize = (node.domain, node.op_type) == ("", "Resize")
+        if is_resize and model.opset_imports[""] < 11 <= converted.opset_imports[""]:
             # The defaults changed with opset 11, which older converters overlook.
             for name, text in OLD_RESIZE.items():
                 node.attributes.setdefault(name, ir.AttrString(name, text))
+        node.domain = "" if node.domain == HIDDEN else node.domain
+    converted.opset_imports.pop(HIDDEN, None)
     converted.metadata_props.update(model.metadata_props)
     converted.graph.metadata_props.update(model.graph.metadata_props)
     if converted.ir_version < 4:
@@ -165,3 +198,4 @@ def _restore(model: ir.Model, converted: ir.Model) -> None:
 
 
 PASS = Pass("opset", plan)
+TOO_NEW_PASS = Pass("opset-too-new", plan_too_new, advice="export the model at an older opset")

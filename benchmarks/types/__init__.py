@@ -1,0 +1,1 @@
+"""Models that the runtime does not load because of their element types."""

@@ -1,0 +1,1 @@
+"""Passes for models that run, and give NaN, infinities or random values."""
