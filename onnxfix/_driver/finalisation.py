@@ -101,12 +101,8 @@ def finish(original: ir.Model, start: PassLoop, delivery: Delivery) -> tuple[ir.
     )
     if report.faults or freed or narrowed or edited:
         report = dataclasses.replace(report, outcome="repaired")
-    if (
-        report.outcome == "repaired"
-        or loop.goal.options.ranges
-        or metadata.KEY not in model.metadata_props
-    ):
-        metadata.record(model, axes)
+    is_new = report.outcome == "repaired" or bool(loop.goal.options.ranges)
+    metadata.record(model, original, axes, is_new)
     return model, report
 
 

@@ -8,6 +8,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import onnx_ir as ir
 
@@ -19,24 +20,48 @@ KEY, VERSION = "onnxfix", 1
 LEAST = 8  # smaller numbers are in any text
 
 
-def record(model: ir.Model, axes: tuple[Axis, ...]) -> None:
-    """Leave the limits in the model, for whoever gets it without the report."""
-    entries = [
-        {"name": axis.name, "evidence": axis.evidence, "verified_up_to": axis.verified_up_to}
-        | {"limits": dataclasses.asdict(axis.limits)}
+def record(model: ir.Model, original: ir.Model, axes: tuple[Axis, ...], is_new: bool) -> None:
+    """Leave the limits in the model, for whoever gets it without the report.
+
+    What an earlier repair recorded stays where it still holds: the better grade of an axis in a
+    model that did not change, and a size that was fixed without being verified.
+    """
+    tops, old = _recorded_axes(original), _entries(original)
+    entries = {
+        axis.name: {"name": axis.name, "evidence": axis.evidence}
+        | {"verified_up_to": axis.verified_up_to, "limits": dataclasses.asdict(axis.limits)}
         | ({"range": axis.range} if axis.range else {})
         for axis in axes
-    ]
-    model.metadata_props[KEY] = json.dumps({"version": VERSION, "axes": entries})
+    }
+    for axis in (axis for axis in axes if axis.name in tops and not is_new):
+        if (top := tops[axis.name]) is None or top >= (axis.verified_up_to or 0):
+            is_better = top == 0 and axis.evidence == "verified"
+            entries[axis.name] = entries[axis.name] if is_better else old[axis.name]
+    if all(axis.batch for axis in axes):
+        spelt = _dim_names(original)
+        fixed = (n for n, top in tops.items() if n not in spelt and (top == 0 or not is_new))
+        entries = {name: old[name] for name in fixed} | entries
+    model.metadata_props[KEY] = json.dumps({"version": VERSION, "axes": list(entries.values())})
+
+
+def _entries(model: ir.Model) -> dict[str, dict[str, Any]]:
+    try:
+        return {str(a["name"]): a for a in json.loads(model.metadata_props[KEY])["axes"]}
+    except (KeyError, TypeError, ValueError):
+        return {}
+
+
+def _dim_names(model: ir.Model) -> set[str]:
+    dims = (dim for value in real_inputs(model) for dim in dims_of(value) or ())
+    return {str(dim).rpartition("*")[2] for dim in dims}
 
 
 def _recorded_axes(model: ir.Model) -> dict[str, int | None]:
     """Return how far an earlier repair verified each axis: 0 if not at all, None for no bound."""
     try:
-        axes = json.loads(model.metadata_props[KEY])["axes"]
         tops = {
-            str(a["name"]): a.get("verified_up_to") if a["evidence"] == "verified" else 0
-            for a in axes
+            name: a.get("verified_up_to") if a["evidence"] == "verified" else 0
+            for name, a in _entries(model).items()
         }
         return {name: None if top is None else int(top) for name, top in tops.items()}
     except (KeyError, TypeError, ValueError, AttributeError):
@@ -51,7 +76,7 @@ def vouched(model: ir.Model, request: Request) -> dict[str, int]:
     """Return the axes of `request` for which a model that onnxfix wrote is right only so far."""
     recorded, found = _recorded_axes(model), {}
     dims = {value.name: dims_of(value) or () for value in real_inputs(model)}
-    spelt = {str(dim).rpartition("*")[2] for shape in dims.values() for dim in shape}
+    spelt = _dim_names(model)
     fixed = [top for name, top in recorded.items() if name not in spelt]
     for name in request.axes if recorded else ():
         places = (dims[value][axis : axis + 1] for value, axis, _ in request.places(name))

@@ -11,10 +11,10 @@ import onnx_ir as ir
 
 from onnxfix._results import listed
 from onnxfix._shapes.analysis import ShapeAnalysis
-from onnxfix._shapes.guesses import LIMIT
+from onnxfix._shapes.guesses import LIMIT, other_roundings
 from onnxfix._sizes.algebra import Kind, Pair, Size, Symbol
 from onnxfix._sizes.dims import Dim
-from onnxfix._sizes.fitting import Clues, Series, differing, formulas
+from onnxfix._sizes.fitting import USUAL_DIVISORS, Clues, Series, differing, formulas
 from onnxfix._sizes.limits import holds, sizes_to_try
 from onnxfix._sizes.solver import Condition
 
@@ -124,6 +124,7 @@ def choose(analysis: ShapeAnalysis, node: ir.Node, series: Series, clues: Clues)
     found, confirmed = formulas(series, clues)
     found = differing(found, analysis.solver.conditions()) if len(found) > 1 else found
     if len(found) == 1 and confirmed:
+        choices.keep_rivals(CODE, node, found[0], _rivals(found[0], series, clues.near))
         return found[0]
     options = {str(formula): formula for formula in found[:4]}
     agreements = [Condition(found[0], other, True, node) for other in found[1:]]
@@ -145,6 +146,14 @@ def choose(analysis: ShapeAnalysis, node: ir.Node, series: Series, clues: Clues)
         for agreement in agreements:
             limit(analysis, agreement)
     return options[choice]
+
+
+def _rivals(formula: Size, series: Series, near: Size | None) -> list[Size]:
+    """Return the roundings that fit as well: at odd lengths only, `seq - 1` may be `seq//2*2`."""
+    found = list(other_roundings(formula))
+    if near is not None and (formula - near).number:
+        found += [(near + up) // k * k for k in USUAL_DIVISORS for up in (0, k - 1)]
+    return [size for size in found if series.is_given_by(size)]
 
 
 def _recurs(condition: Condition) -> bool:

@@ -161,6 +161,13 @@ class Choices:
         rare = {str(size): size for size in sizes if size not in guess.readings.values()}
         self.guesses[name] = replace(guess, readings={**rare, **guess.readings})
 
+    def keep_rivals(self, code: str, node: ir.Node, taken: Size, rivals: Sequence[Size]) -> None:
+        """Record, without a question, that the exports fit rarer formulas than `taken` too."""
+        if rivals:
+            readings = {str(size): size for size in (taken, *rivals)}
+            guess = Guess(code, node, readings, str(taken), is_fitted=True)
+            self.guesses[_question_id(node, f"rivals of {taken}")] = guess
+
     def mark_as_fitted(self, node: ir.Node, topic: str) -> None:
         name = _question_id(node, topic)
         self.guesses[name] = replace(self.guesses[name], is_fitted=True)

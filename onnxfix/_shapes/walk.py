@@ -139,6 +139,8 @@ class _Walk:
             if not any(recognise(site) for recognise in self.recognisers):
                 rule(site)
             values.fold(site)
+            if len(site.results) != len(node.outputs):
+                raise ValueError("its bodies give another number of outputs")
         except UnderivableError:
             site.note(Unruled())
         except (IndexError, ValueError) as error:

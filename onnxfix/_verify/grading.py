@@ -182,7 +182,8 @@ def require_verified(validation: Validation, axes: list[Axis]) -> None:
                 if not validation.request.axes[axis.name].pin
                 else 1
             )
-            if top is None and options.reference is not None:
+            is_far = options.reference is not None and axis.verified_up_to >= max(axis.tried or [0])
+            if top is None and is_far:
                 continue
             if (
                 top is None
