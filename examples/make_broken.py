@@ -69,6 +69,14 @@ def main() -> None:
             }}""",
             sizes=[1, 2, seq],
         )
+    # Converted to float16, but for one Cast. It does not load.
+    save(
+        "half",
+        """(float16[batch,4] x, bool[batch,4] keep) => (float16[batch,4] y) {
+            mask = Cast<to=1>(keep)
+            [apply_mask] y = Mul(x, mask)
+        }""",
+    )
     # How many scores are kept depends on the data.
     save(
         "detector",

@@ -1,4 +1,4 @@
-"""Repair ONNX models whose exporter baked the example's sizes into the graph."""
+"""Repair exported ONNX models that do not load, give NaN, or work at one size only."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

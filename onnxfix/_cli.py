@@ -21,7 +21,8 @@ from onnxfix._render import lines, plain
 from onnxfix._report import RepairError, Report
 
 DESCRIPTION = """\
-Repair an ONNX model whose exporter baked the example's sizes into the graph.
+Repair an exported ONNX model that does not load, that gives NaN, or that has
+the sizes of the exporter's example baked into its graph.
 
 With no --shape, every axis that the inputs declare dynamic is made to work,
 and a static model gets a free batch."""

@@ -16,7 +16,7 @@ from onnxfix._files import mending, opset_imports
 from onnxfix._findings import RefusalError
 from onnxfix._flags import pasteable
 from onnxfix._graphs import label
-from onnxfix._passes import Stage, caller_rules
+from onnxfix._passes import PASSES, Stage, caller_rules
 from onnxfix._passes.sizes import fixed_size, hidden_trace, stale_annotation
 from onnxfix._passes.sizes.signs.sign import Sign
 from onnxfix._results import Finding
@@ -67,18 +67,17 @@ def establish(loop: PassLoop) -> Survey:
     loop.findings += (mended := loop.job.runner.document.mended)
     loop.uncompared += [finding.code for finding in mended if finding.code in ASSUMING]
     if caller_passes := caller_rules.passes(loop.goal.options.rules):
-        with loop.trial():  # if the model cannot be made to run, the rules may be what does it
-            _make_it_run(loop, declared)
-            annotated, working = loop.model, _start_checks(loop, request).request.as_declared()
-            loop.model = annotated
-            if loop.baseline is not None and working.axes:
-                sizes = {n: a.size * (1 if a.baked else 2) for n, a in working.independent.items()}
-                loop.baseline = loop.baseline.also_at(loop.job, sizes)
+        # The rules may be what makes the model run, so they see its operators as the file has them.
+        if not loop.plan(PASSES[Stage.SCHEMAS], declared).findings:
+            _check_if_it_runs(loop, request, declared)
         for one in caller_passes:
             loop.apply([one], declared)
         loop.run(Stage.OPEN, declared)  # a rule may have made functions
         loop.baseline = None
-    _make_it_run(loop, declared)
+    loop.run(Stage.SCHEMAS, declared)
+    observed_shapes.overrule_rules(loop.job, loop.model, declared)
+    loop.run(Stage.VALIDITY, declared)
+    loop.run(Stage.RUNTIME, declared)
     found = _start_checks(loop, request)
     _make_it_finite(loop, found.request)
     loop.findings += found.findings
@@ -86,10 +85,16 @@ def establish(loop: PassLoop) -> Survey:
     return found
 
 
-def _make_it_run(loop: PassLoop, declared: Request) -> None:
-    loop.run(Stage.SCHEMAS, declared)
+def _check_if_it_runs(loop: PassLoop, request: Request, declared: Request) -> None:
+    """Start the checks for a caller's rules, at a second size too, or leave the loop as it is."""
     observed_shapes.overrule_rules(loop.job, loop.model, declared)
-    loop.run(Stage.VALIDITY, declared)
+    with loop.trial():
+        loop.run(Stage.VALIDITY, declared)
+        annotated, working = loop.model, _start_checks(loop, request).request.as_declared()
+        loop.model = annotated
+        if loop.baseline is not None and working.axes:
+            sizes = {n: a.size * (1 if a.baked else 2) for n, a in working.independent.items()}
+            loop.baseline = loop.baseline.also_at(loop.job, sizes)
 
 
 def _make_it_finite(loop: PassLoop, request: Request) -> None:

@@ -62,9 +62,10 @@ from onnxfix._passes.validity import (
 class Stage(enum.Enum):
     """The points at which the driver has something to decide before the next passes."""
 
-    OPEN = enum.auto()  # the caller's own rules follow this stage
+    OPEN = enum.auto()
     SCHEMAS = enum.auto()  # nodes that cannot be analysed as they are
     VALIDITY = enum.auto()  # what else keeps the original from running
+    RUNTIME = enum.auto()  # valid nodes that the runtime cannot serve
     NUMBERS = enum.auto()  # what makes it give NaN, once it runs
     PREPARE = enum.auto()  # structure that no axis can be followed through
     SIZES = enum.auto()  # all planned from one analysis, in which numbers may be baked sizes
@@ -96,10 +97,8 @@ PASSES: dict[Stage, tuple[Pass, ...]] = {
         operand_rank.PASS,
         misaligned_operand.PASS,
         split_by_count.PASS,
-        training_mode.PASS,
-        missing_kernel.PASS,
-        dead_branch.PASS,
     ),
+    Stage.RUNTIME: (training_mode.PASS, missing_kernel.PASS, dead_branch.PASS),
     Stage.NUMBERS: (unstable_form.PASS,),
     Stage.PREPARE: (
         input_shapes.PASS,

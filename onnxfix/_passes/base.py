@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxfix._findings import REPORT_IT, RefusalError
 from onnxfix._options import Options
+from onnxfix._passes.support import Rejection, Support
 from onnxfix._results import Dims, Oracle
 from onnxfix._rewrite.edits import Guard, Rewrite
 from onnxfix._rewrite.expr import Expr
@@ -18,8 +19,6 @@ from onnxfix._shapes.guesses import Choices
 from onnxfix._shapes.request import Request
 from onnxfix._shapes.walk import Recogniser
 from onnxfix._sizes.fitting import At
-from onnxfix._verify.runtime import RunError
-from onnxfix._verify.support import Support
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Context:
     # These values of the model at the traced sizes, as far as the runtime gives them.
     compute: Callable[[Sequence[str]], dict[str, np.ndarray]]
     support: Support
-    run_error: Callable[[], RunError | None]  # why it does not load, or does not run as traced
+    run_error: Callable[[], Rejection | None]  # why it does not load, or does not run as traced
     # Those of these values that an input makes NaN or infinite, so that an output is too.
     overflowing: Callable[[Sequence[str]], set[str]]
     earlier: Sequence[Rewrite] = ()  # what the passes before this one planned, from this analysis

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import onnx_ir as ir
 from onnxscript.rewriter import RewriteRuleClassBase
@@ -68,10 +68,12 @@ class PatternRule(RewriteRuleClassBase, Generic[Decision]):
     A pattern cannot decide by itself, since where an axis goes is a question of the whole graph.
     """
 
+    HAS_INNER_NODES: ClassVar[bool] = False  # they may have other readers, and then must stay
+
     def __init__(
         self, kind: Signature, decisions: dict[str, Decision], emitter: Emitter | None
     ) -> None:
-        super().__init__(remove_nodes=False)  # an inner node of a pattern may have other readers
+        super().__init__(remove_nodes=not self.HAS_INNER_NODES)
         self.name = ""  # the rewriter would write a name into the metadata of every new node
         self._kind, self._decisions, self._emitter = kind, decisions, emitter
         domain, self.op_type, count = kind

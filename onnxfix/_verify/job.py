@@ -28,7 +28,7 @@ from onnxfix._verify.examples import Example
 from onnxfix._verify.feeds import STYLES, Sampler
 from onnxfix._verify.runner import Outputs, Runner, StagedModel
 from onnxfix._verify.runtime import RunError
-from onnxfix._verify.support import Support
+from onnxfix._verify.support import RuntimeSupport
 
 logger = logging.getLogger("onnxfix")
 
@@ -50,8 +50,8 @@ class Job:
     _last: tuple[ir.Model, Request, ShapeAnalysis] | None = None
 
     @functools.cached_property
-    def support(self) -> Support:
-        return Support(self.runner)
+    def support(self) -> RuntimeSupport:
+        return RuntimeSupport(self.runner)
 
     def progress(self, step: str) -> None:
         logger.debug("%s", step)

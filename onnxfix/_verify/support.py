@@ -17,19 +17,17 @@ Kernel = tuple[tuple[int, int], Mapping[str, frozenset[ir.DataType]]]  # its ops
 
 
 @dataclass
-class Support:
-    """Asks the runtime, and remembers the answers."""
+class RuntimeSupport:
+    """Asks the runtime, and remembers the answers. `_passes/support.py` explains each method."""
 
     runner: Runner
     _kernels: dict[tuple[str, str], list[Any]] = field(default_factory=dict)
     _tried: dict[bytes, RunError | None] = field(default_factory=dict)
 
     def newest_opset(self, wanted: int) -> int:
-        """Return `wanted`, or the newest opset that loads if that is older."""
         return wanted if wanted <= SURELY_LOADED else min(wanted, self.runner.runtime.versions()[1])
 
     def signature(self, domain: str, op_type: str, opset: int) -> Signature | None:
-        """Return the schema of ONNX, or else that of the runtime, as for com.microsoft."""
         if found := standard(domain, op_type, opset):
             return found
         versions = self.runner.runtime.describe("schemas", domain, op_type)
@@ -39,7 +37,6 @@ class Support:
     def lists_kernel(
         self, node: ir.Node, since: int, bound: Mapping[str, ir.DataType]
     ) -> bool | None:
-        """Whether a kernel takes these types for its variables. None if the operator has none."""
         kernels = [types for (low, high), types in self._of(node) if low <= since <= high]
         if not kernels:
             return None
@@ -48,10 +45,6 @@ class Support:
     def node_error(
         self, node: ir.Node, operands: Sequence[ir.DataType | None], opsets: Mapping[str, int]
     ) -> RunError | None:
-        """Return why the node alone does not load with operands of these types, if it does not.
-
-        That needs no kernel where the runtime casts float16 itself, or inlines a function body.
-        """
         inputs = [ir.val(f"x{k}", dtype) if dtype else None for k, dtype in enumerate(operands)]
         outputs = [ir.Value(name=v.name and f"y{k}") for k, v in enumerate(node.outputs)]
         alone = ir.Node(

@@ -51,9 +51,9 @@ def test_a_wrong_pass_is_rolled_back(sabotage, monkeypatch):
     sabotage(call("Neg", Ref("m")))
     left, honest = {}, PassLoop.run
 
-    def watched(self, stage, request=None):
+    def watched(self, stage, *arguments):
         try:
-            honest(self, stage, request)
+            honest(self, stage, *arguments)
         finally:
             left[stage.name] = [node.op_type for node in self.model.graph]
 

@@ -187,17 +187,9 @@ def test_outputs_that_are_not_finite(body, answer):
         assert_answers(fixed, {"x": X}, [answer(FLAT)])
 
 
-def test_bfloat16_is_refused_with_a_pointer_to_no_verify(command):
+def test_bfloat16_is_computed_in_floats(command):
     body = "h = Cast<to=16>(f)  [double] s = Add(h, h)  y = Cast<to=1>(s)"
-    refused = command(after_reshape(body), "out.onnx")
-    assert refused.status == 1
-    assert "double" in refused.err and "--no-verify" in refused.err
-    assert not Path("out.onnx").exists()
-
-    assert command("in.onnx", "out.onnx", "--no-verify").status == 0
+    done = command(after_reshape(body), "out.onnx")
+    assert done.status == 0 and "missing-kernel at double" in done.out
     fixed = onnx.load("out.onnx")
-    for node in fixed.graph.node:  # in float32 the runtime can show what the repair does
-        if node.op_type == "Cast" and node.attribute[0].i == onnx.TensorProto.BFLOAT16:
-            node.attribute[0].i = onnx.TensorProto.FLOAT
-    del fixed.graph.value_info[:]
     assert_answers(fixed, {"x": X}, [2 * FLAT])

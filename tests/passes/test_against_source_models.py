@@ -52,14 +52,14 @@ def test_spectrogram_at_batch_3_keeps_its_rows_coupled(batch):
 
 
 def test_a_repair_that_splits_the_floor_by_row_fails_the_final_check(monkeypatch):
-    def split(job, candidate, check=final.check):
+    def split(job, candidate, stated, check=final.check):
         model = candidate.model.clone()
         axes = ir.val("own_row", const_value=ir.tensor(np.array([1, 2]), name="own_row"))
         model.graph.register_initializer(axes)
         top = next(node for node in model.graph if node.op_type == "ReduceMax")
         top.resize_inputs(2)
         top.replace_input_with(1, axes)
-        return check(job, replace(candidate, model=model))
+        return check(job, replace(candidate, model=model), stated)
 
     monkeypatch.setattr(final, "check", split)
     finding = refusal(spectrogram([2, SAMPLES]), shapes={"x": {0: "batch"}})[0]

@@ -357,3 +357,40 @@ def test_rows_are_found_in_an_axis_that_was_joined_and_then_tiled():
 
     truth = build(3)
     assert_answers(onnxfix.repair(build(), **BATCH), feed(truth), run(truth, feed(truth)))
+
+
+def test_neither_a_new_name_nor_a_new_batch_hides_that_an_axis_was_inferred():
+    inferred = onnxfix.repair(windowed(), **SEQ)
+    renamed = onnxfix.repair(inferred, shapes={"x": {1: "length"}}, batch="none")
+    assert axis_of(renamed, shapes={"x": {1: 40}}, batch="none").evidence == "inferred"
+    batched = onnxfix.repair(onnxfix.repair(inferred, shapes={"x": {1: 40}}, batch="none"))
+    with pytest.raises(onnxfix.InputError, match="did not verify"):
+        onnxfix.repair(windowed(), also=[onnxfix.repair(batched, shapes={"x": {0: 1}})])
+
+
+def cut(seq, start, end):
+    return graph([2, seq, 3], "y = Slice(x, start, end, one)", start=[start], end=[end], one=[1])
+
+
+@pytest.mark.parametrize(
+    ("lengths", "level"), [((13, 23, 37), "inferred"), ((13, 22, 37), "verified")]
+)
+def test_exports_at_odd_lengths_alone_do_not_tell_one_less_from_an_even_length(lengths, level):
+    first, *others = (cut(seq, 0, seq - 1) for seq in lengths)
+    assert axis_of(first, also=others, **SEQ).evidence == level
+
+
+def test_a_start_that_counts_back_from_the_end_is_a_limit():
+    first, *others = (cut(seq, seq - 5, 2**62) for seq in (12, 23, 37))
+    assert axis_of(first, also=others, **SEQ).limits.min == 5
+
+
+def test_an_open_range_needs_a_reference_that_answers_far_out():
+    def short(arrays):
+        if arrays["x"].shape[1] > 20:
+            raise ValueError("too long")
+        return source(causal)(arrays)
+
+    options = {"ranges": {"seq": (1, None)}, "require": "verified", **SEQ}
+    assert axis_of(causal(), reference=source(causal), **options).evidence == "verified"
+    assert "short of its range" in refusal(causal(), reference=short, **options)[0].message

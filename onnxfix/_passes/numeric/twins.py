@@ -23,6 +23,7 @@ ANY = {"_allow_other_inputs": True, "_allow_other_attributes": True}
 class Twin(PatternRule[None], abc.ABC):
     """A pattern of several nodes. `ROOT` is the operator of its last node."""
 
+    HAS_INNER_NODES = True
     ROOT: ClassVar[str]
     FORM: ClassVar[str]
     TWIN: ClassVar[str]
@@ -122,10 +123,15 @@ class _ShiftedByLargest(Twin, abc.ABC):
     def is_meant(**matched: Any) -> bool:
         return _axes(matched["total"]) is not None
 
+    def shift(self, op: Builder, x: ir.Value, axes: list[int] | None, keepdims: int) -> Any:
+        """Return the largest element. Where that is infinite, any finite number does as well."""
+        largest = op.ReduceMax(x, axes=axes, keepdims=keepdims)
+        return op.Where(op.IsNaN(op.Sub(largest, largest)), op.Sign(largest), largest)
+
     def terms(self, op: Builder, x: ir.Value, total: ir.Value) -> tuple[Any, Any]:
         """Return `Exp(x - max)`, and its sum with the axes that `total` keeps."""
         axes = _axes(total) or None
-        shifted = op.Exp(op.Sub(x, op.ReduceMax(x, axes=axes, keepdims=1)))
+        shifted = op.Exp(op.Sub(x, self.shift(op, x, axes, 1)))
         return shifted, op.ReduceSum(shifted, axes=axes, keepdims=_keeps_axes(total))
 
 
@@ -152,7 +158,7 @@ class LogSumExpByHand(_ShiftedByLargest):
 
     def build(self, op: Builder, node: ir.Node, _: None, /, **matched: Any) -> Any:
         x, total = matched["x"], matched["total"]
-        largest = op.ReduceMax(x, axes=_axes(total) or None, keepdims=_keeps_axes(total))
+        largest = self.shift(op, x, _axes(total) or None, _keeps_axes(total))
         return op.Add(op.Log(self.terms(op, x, total)[1]), largest)
 
 

@@ -10,6 +10,7 @@ at zero too.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -21,14 +22,15 @@ from onnxfix._graphs import key
 from onnxfix._passes.base import Context, Pass
 from onnxfix._passes.numeric.twins import TWINS
 from onnxfix._rewrite.edits import Rewrite
+from onnxfix._rewrite.emit import FIRST_OPSET
 from onnxfix._rewrite.expr import Expr, const
 from onnxfix._shapes.analysis import Origin
 
 CODE = "unstable-form"
 FLOORS = {"Add": (0, 1), "Max": (0, 1), "Clip": (1,)}  # the operands that may hold an epsilon
-PASSING = (*VIEWS, "Expand", "Tile", "Cast", "Identity", "Sqrt")  # from an epsilon to a division
+PASSING = (*VIEWS, "Expand", "Tile", "Cast", "Identity")  # from an epsilon to a division
 # The least float16, and the least whose reciprocal is one too.
-EPSILON, INVERTIBLE = 2.0**-24, 2.0**-15
+LEAST, INVERTIBLE = 2.0**-24, 2.0**-15
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ def plan(context: Context) -> Rewrite:
     forms = {site.form for site in sites if key(site.shows) in shown}
     for site in (site for site in sites if site.form in forms):
         site.write(rewrite)
+        rewrite.opset = FIRST_OPSET["Where"]
         rewrite.found(CODE, site.node, "this form gives NaN or infinity", site.form, site.twin)
     return rewrite
 
@@ -94,29 +97,44 @@ def _lost_epsilons(context: Context) -> Iterator[_Site]:
     for node in context.nodes(*FLOORS):
         for index in FLOORS[node.op_type]:
             zero = _constant(context, node, index)
-            if zero is None or zero.dtype != np.float16 or zero.any():
+            if zero is None or zero.any() or not _is_stored_in_half(node.inputs[index]):
                 continue
-            for division, is_rooted in _divisions(context, node.outputs[0]):
-                epsilon = EPSILON if is_rooted or division.op_type == "Div" else INVERTIBLE
+            for division, power in itertools.islice(_divisions(context, node.outputs[0]), 1):
+                epsilon = max(
+                    (LEAST if division.op_type == "Div" else INVERTIBLE) ** (1 / power), LEAST
+                )
                 write = _setting(node, index, const(np.full_like(zero, epsilon)))
                 yield _Site(node, division, "an epsilon of 0 in float16", f"{epsilon:.1g}", write)
-                break
 
 
-def _divisions(context: Context, value: ir.Value) -> Iterator[tuple[ir.Node, bool]]:
-    """Yield each node that divides by `value`, and whether a square root is taken first."""
-    pending = [(value, False)]
-    for divisor, is_rooted in pending:
+def _is_stored_in_half(value: ir.Value | None) -> bool:
+    """Whether the constant is a float16, or was one before a Cast."""
+    while value is not None:
+        tensor, node = ir.convenience.get_const_tensor(value), value.producer()
+        if tensor is not None or node is None:
+            return tensor is not None and tensor.dtype == ir.DataType.FLOAT16
+        if node.attributes.get_int("to") == ir.DataType.FLOAT16:
+            return True
+        value = next(iter(node.inputs), None)
+    return False
+
+
+def _divisions(context: Context, value: ir.Value) -> Iterator[tuple[ir.Node, float]]:
+    """Yield each node that divides by `value`, and the power that it is raised to on the way.
+
+    A product, as of two norms, counts as a square.
+    """
+    pending = [(value, 1.0)]
+    for divisor, power in pending:
         for user, index in divisor.uses():
-            power = _constant(context, user, 1) if user.op_type == "Pow" and not index else None
-            if (user.op_type, index) in (("Div", 1), ("Reciprocal", 0)):
-                yield user, is_rooted
-            elif power is not None and power.item() < 0:
-                yield user, is_rooted or power.item() >= -0.5
-            elif (user.op_type in PASSING and not index) or (
-                power is not None and power.item() == 0.5
-            ):
-                pending.append((user.outputs[0], is_rooted or user.op_type in ("Sqrt", "Pow")))
+            stated = _constant(context, user, 1) if user.op_type == "Pow" and not index else None
+            exponent = (
+                {"Sqrt": 0.5, "Mul": 2}.get(user.op_type, 1) if stated is None else stated.item()
+            )
+            if (user.op_type, index) in (("Div", 1), ("Reciprocal", 0)) or exponent < 0:
+                yield user, power * abs(exponent)
+            elif 0 < power * exponent <= 2 and (exponent != 1 or user.op_type in PASSING):
+                pending.append((user.outputs[0], power * exponent))
 
 
 PASS = Pass(CODE, plan, repeats=True)

@@ -6,6 +6,7 @@ argument matches none of them, and is refused.
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Callable
@@ -25,11 +26,10 @@ from onnxfix._schemas import history
 SAME_UNARY = family("""Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Identity
     IsInf IsNaN Log Neg Not Reciprocal Relu Round Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan
     Tanh Selu Mish HardSwish BitwiseNot Det""")
-SAME_BINARY = family("""Add Sub Mul Pow Equal Less Greater LessOrEqual GreaterOrEqual And Or Xor
+SAME_BINARY = family("""Mul Pow Equal Less Greater LessOrEqual GreaterOrEqual And Or Xor
     BitwiseAnd BitwiseOr BitwiseXor""")
 ALIASES = {
     "Identity": "stopgradient snapshot detach alias contiguous clone preventgradient",
-    "Reciprocal": "inv",
     "Round": "rint",
     "Neg": "negative",
     "Sigmoid": "expit",
@@ -38,7 +38,10 @@ ALIASES = {
     "Or": "logicalor",
     "Xor": "logicalxor",
     "BitwiseNot": "invert",
-    "Det": "matrixdeterminant",
+    "BitwiseAnd": "bitand",
+    "BitwiseOr": "bitor",
+    "BitwiseXor": "bitxor",
+    "Det": "matrixdeterminant linalgdet",
     "Equal": "eq",
     "Less": "lt",
     "Greater": "gt",
@@ -59,6 +62,16 @@ class Operand:
 
     value: ir.Value
     dtype: ir.DataType | None
+    is_cast: bool = False  # from the type that `value` has
+
+    @property
+    def expr(self) -> Expr:
+        plain = ref(self.value)
+        return _call("Cast", plain, to=int(self.dtype or 0)) if self.is_cast else plain
+
+    @property
+    def is_whole(self) -> bool:
+        return self.dtype is not None and not self.dtype.is_floating_point()
 
     def number(self, number: float) -> Expr:
         """Return a scalar of this operand's type. That of an integer operand stays a float."""
@@ -69,10 +82,23 @@ class Operand:
 
 
 def call(op_type: str, *args: Operand | Expr | None, **attributes: Any) -> Call:
-    given = [ref(arg.value) if isinstance(arg, Operand) else arg for arg in args]
+    given = [arg.expr if isinstance(arg, Operand) else arg for arg in args]
     if any(arg is None for arg in given):
         raise NoEquivalentError
     return _call(op_type, *filter(None, given), **attributes)
+
+
+def _real(build: Callable[..., Call]) -> Callable[..., Call]:
+    """Return `build` for a function whose result is a float even for integers."""
+
+    @functools.wraps(build)
+    def on_floats(*operands: Operand, **attributes: Any) -> Call:
+        if attributes or None in operands:
+            raise NoEquivalentError
+        cast = (Operand(x.value, ir.DataType.FLOAT, True) if x.is_whole else x for x in operands)
+        return build(*cast)
+
+    return on_floats
 
 
 def _stored(argument: Any) -> Any:
@@ -132,7 +158,7 @@ def _log_add_exp(a: Operand, b: Operand) -> Call:
 
 def _remainder(a: Operand, b: Operand) -> Call:
     """The result has the divisor's sign."""
-    if a.dtype is not None and a.dtype.is_integer() and b.dtype == a.dtype:
+    if a.is_whole and b.is_whole:
         return call("Mod", a, b)
     rest = call("Mod", a, b, fmod=1)
     is_opposed = call("Less", call("Mul", rest, call("Sign", b)), a.number(0))
@@ -140,9 +166,42 @@ def _remainder(a: Operand, b: Operand) -> Call:
 
 
 def _floor_divide(a: Operand, b: Operand) -> Call:
-    if a.dtype is not None and a.dtype.is_integer() and b.dtype == a.dtype:
+    if a.is_whole and b.is_whole:
         return call("Div", call("Sub", a, call("Mod", a, b)), b)
     return call("Floor", call("Div", a, b))
+
+
+def _floor_divide_exactly(a: Operand, b: Operand) -> Call:
+    """PyTorch takes the remainder off first, so that 1.0 // 0.1 is 9. TensorFlow gives 10."""
+    quotient = call("Div", call("Sub", a, _remainder(a, b)), b)
+    return quotient if a.is_whole and b.is_whole else call("Round", quotient)
+
+
+def _erfc(x: Operand) -> Call:
+    """From 2 on, `1 - erf(x)` has lost its digits, and a continued fraction takes over."""
+    fraction = x.expr
+    for k in range(16, 0, -1):
+        fraction = call("Add", x, call("Div", x.number(k / 2), fraction))
+    bell = call("Mul", call("Exp", call("Neg", _square(x))), x.number(math.pi**-0.5))
+    near = call("Sub", x.number(1), call("Erf", x))
+    return call("Where", call("Less", x, x.number(2)), near, call("Div", bell, fraction))
+
+
+def _hypot(a: Operand, b: Operand) -> Call:
+    """The larger operand is divided out, or its square might overflow."""
+    larger = call("Max", call("Abs", a), call("Abs", b))
+    squares = call("Add", _square(call("Div", a, larger)), _square(call("Div", b, larger)))
+    length = call("Mul", larger, call("Sqrt", squares))
+    return call("Where", call("Equal", larger, a.number(0)), larger, length)
+
+
+def _scaled_sum(op_type: str) -> Callable[..., Call]:
+    def build(a: Operand, b: Operand, alpha: Any = 1) -> Call:
+        if not isinstance(factor := _stored(alpha), int | float):
+            raise NoEquivalentError
+        return call(op_type, a, b if factor == 1 else call("Mul", b, b.number(factor)))
+
+    return build
 
 
 def _product(a: Operand, b: Operand, adj_x: int = 0, adj_y: int = 0) -> Call:
@@ -189,7 +248,9 @@ COMPOSED: dict[str, Callable[..., Call]] = {
     "rsqrt": lambda x: call("Reciprocal", call("Sqrt", x)),
     "square": _square,
     "squareddifference": lambda a, b: _square(call("Sub", a, b)),
-    "erfc": lambda x: call("Sub", x.number(1), call("Erf", x)),
+    "add": _scaled_sum("Add"),
+    "sub": _scaled_sum("Sub"),
+    "erfc": _erfc,
     "log1p": _log1p,
     "expm1": _expm1,
     "exp2": lambda x: call("Pow", x.number(2), x),
@@ -198,7 +259,7 @@ COMPOSED: dict[str, Callable[..., Call]] = {
     "logsigmoid": _log_sigmoid,
     "logaddexp": _log_add_exp,
     "atan2": _atan2,
-    "hypot": lambda a, b: call("Sqrt", call("Add", _square(a), _square(b))),
+    "hypot": _hypot,
     "deg2rad": lambda x: call("Mul", x, x.number(math.pi / 180)),
     "rad2deg": lambda x: call("Mul", x, x.number(180 / math.pi)),
     "trunc": lambda x: call("Mul", call("Sign", x), call("Floor", call("Abs", x))),
@@ -213,11 +274,12 @@ COMPOSED: dict[str, Callable[..., Call]] = {
     "notequal ne": lambda a, b: call("Not", call("Equal", a, b)),
     "maximum": lambda a, b: call("Max", a, b),
     "minimum": lambda a, b: call("Min", a, b),
-    "realdiv": lambda a, b: call("Div", a, b),
+    "realdiv truedivide": lambda a, b: call("Div", a, b),
     "divnonan": lambda a, b: call(
         "Where", call("Equal", b, b.number(0)), b.number(0), call("Div", a, b)
     ),
-    "floordiv floordivide": _floor_divide,
+    "floordiv": _floor_divide,
+    "floordivide": _floor_divide_exactly,
     "floormod remainder": _remainder,
     "fmod truncatemod": lambda a, b: call("Mod", a, b, fmod=1),
     "addn": lambda *terms: call("Sum", *terms),
@@ -233,6 +295,10 @@ COMPOSED: dict[str, Callable[..., Call]] = {
     "softmax": lambda x, dim=-1: call("Softmax", x, axis=_axis(dim)),
     "logsoftmax": lambda x, dim=-1: call("LogSoftmax", x, axis=_axis(dim)),
 }
+
+REAL = ["rsqrt", "erfc", "log1p", "expm1", "exp2", "log2", "log10", "logsigmoid", "logaddexp"]
+REAL += ["atan2", "hypot", "deg2rad", "rad2deg", "copysign", "realdiv truedivide"]
+COMPOSED |= {name: _real(COMPOSED[name]) for name in REAL}
 
 
 def _same(op_type: str) -> Callable[..., Call]:
@@ -250,7 +316,8 @@ _BY_NAME = {name: build for names, build in COMPOSED.items() for name in names.s
 
 def find(name: str) -> Callable[..., Call] | None:
     """Return the equivalent of a name such as "aten::log_sigmoid", "arcsinh" or "AddV2"."""
-    plain = re.sub(r"^(aten::|special_|linalg_)+|_", "", name.lower()).replace("arc", "a", 1)
+    name = re.sub(r"__(and|or|xor)_", r"bit\1", name)  # Python's `&`, `|` and `^`
+    plain = re.sub(r"^(aten::|special_)+|_", "", name.lower()).replace("arc", "a", 1)
     return _BY_NAME.get(plain) or _BY_NAME.get(re.sub(r"v\d$", "", plain))
 
 

@@ -48,6 +48,11 @@ class _Source:
         return cls(str(name), attributes)
 
 
+def unknown_name(node: ir.Node) -> str | None:
+    """Return the name of another framework's operator, if the node is one."""
+    return _Source.of(node).name if node.domain in DOMAINS else None
+
+
 def is_fallback(node: ir.Node, model: ir.Model) -> bool:
     """Whether the node is another framework's, and one that has an equivalent."""
     is_unknown = not node.domain and not standard("", node.op_type, model.opset_imports[""])

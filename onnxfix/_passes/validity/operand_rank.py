@@ -15,7 +15,7 @@ from onnxfix._families import REDUCTIONS, family
 from onnxfix._passes.base import Context, Pass
 from onnxfix._results import listed
 from onnxfix._rewrite.edits import Rewrite
-from onnxfix._rewrite.expr import call, const, ref
+from onnxfix._rewrite.expr import Expr, call, const, ref
 from onnxfix._rewrite.pattern import Builder, PatternRule
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.element_types import element_types
@@ -59,6 +59,9 @@ def plan(context: Context) -> Rewrite:
         shapes = [context.analysis.sizes(value) if value else None for value in node.inputs]
         if node.op_type == "Gemm":
             _gemm(context, rewrite, node)
+        if node.op_type == "Clip" and any(product(shape or ()) != 1 for shape in shapes[1:]):
+            _clip(rewrite, node)
+            continue
         for index, shape in enumerate(shapes):
             if shape is not None and (rank := _rank_for(context.analysis, node, index)) is not None:
                 target = const([-1] * rank, np.int64)
@@ -82,6 +85,14 @@ def _rank_for(analysis: ShapeAnalysis, node: ir.Node, index: int) -> int | None:
         return 1 if is_flat and not shape else None
     is_vector = index in VECTORS.get(node.op_type, ()) and node.attributes.get_int("spatial") != 0
     return 1 if is_vector and len(shape) != 1 and long_axes < 2 else None
+
+
+def _clip(rewrite: Rewrite, node: ir.Node) -> None:
+    result: Expr = ref(node.inputs[0])
+    for op_type, bound in zip(("Max", "Min"), node.inputs[1:], strict=False):
+        result = result if bound is None else call(op_type, result, ref(bound))
+    rewrite.edit(node).results[0] = result
+    rewrite.found(CODE, node, "Clip takes only scalars as its bounds", "Clip", "Max and Min")
 
 
 def _gemm(context: Context, rewrite: Rewrite, node: ir.Node) -> None:

@@ -29,7 +29,8 @@ from onnxfix._shapes.element_types import MaybeType, TypeWalk, result_types, sav
 CODE = "operand-type"
 CAST_IT = "cast the operand in the source model, and export it again"
 ON_BOOLS = {"Add": "Or", "Sum": "Or", "Max": "Or", "Mul": "And", "Min": "And"}
-ON_BOOLS |= {f"Bitwise{name}": name for name in ("And", "Or", "Xor", "Not")}
+LOGICAL = ("And", "Or", "Xor", "Not")
+ON_BOOLS |= {f"Bitwise{name}": name for name in LOGICAL}
 IDLE_ON_INTEGERS = ("Floor", "Ceil", "Round")
 
 
@@ -66,8 +67,9 @@ class _Repair(TypeWalk):
             f"{node.op_type} does not take {named(o.dtype for g in wrong.values() for o in g)}"
         )
         message += " together" * any(len({o.dtype for o in g}) > 1 for g in wrong.values())
-        if plain := _plain_meaning(node, given):
+        if plain := _plain_meaning(node, given) or self._on_bits(node, given):
             self.rewrite.edit(node).op_type = plain
+            self.rewrite.edit(node).opset = history("", plain)[0].since
             self.rewrite.found(CODE, node, message, node.op_type, plain)
             return given[:1]
         wanted, back = list(given), {}
@@ -76,7 +78,8 @@ class _Repair(TypeWalk):
             if (later := self._later_opset(node, group[0].index, choice)) is not None:
                 self.needs[node] = later, message
             elif choice.working is None:
-                self.rewrite.findings.append(refused(CODE, node, message + choice.why, CAST_IT))
+                why = f"{message}, and no Cast keeps the values"
+                self.rewrite.findings.append(refused(CODE, node, why, CAST_IT))
             if node in self.needs or choice.working is None:
                 return ()
             self.rewrite.narrows |= choice.narrows
@@ -91,6 +94,23 @@ class _Repair(TypeWalk):
         changed = [(old, new) for old, new in zip(given, wanted, strict=True) if old != new]
         self.rewrite.found(CODE, node, message, *map(named, zip(*changed, strict=True)))
         return final
+
+    def _on_bits(self, node: ir.Node, given: Sequence[MaybeType]) -> str | None:
+        """Return BitwiseAnd for an And of integers, if it is meant for bits and not for truth."""
+        if (
+            node.op_type not in LOGICAL
+            or node.domain
+            or not all(t and t.is_integer() for t in given)
+        ):
+            return None
+        saved = saved_type(node.outputs[0])
+        likely = None if node.op_type == "Not" else "bitwise"  # on 0 and 1, only Not differs
+        default = likely if saved and saved.is_integer() else "logical"
+        message = f"{node.op_type} of integers may be meant for truth values or for bits"
+        choice = self.context.choices.ask(
+            CODE, node, message, ["logical", "bitwise"], default=default
+        )
+        return f"Bitwise{node.op_type}" if choice == "bitwise" else None
 
     def _later_opset(self, node: ir.Node, index: int, choice: promotion.Choice) -> int | None:
         """Return the opset that allows the type, if in this one an integer would become a float."""

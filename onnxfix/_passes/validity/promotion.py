@@ -21,9 +21,10 @@ from onnxfix._schemas import Signature, history
 from onnxfix._shapes.element_types import MaybeType, saved_type
 
 INDEX_TYPES = (T.INT64, T.INT32)
-# Their result on whole numbers is whole, but may be larger than a small type holds.
-SUMMING = family("""Add Sub Mul Neg Abs Sign Sum Pow Range MatMul Einsum CumSum ReduceSum ReduceL1
-    ReduceProd ReduceSumSquare""")
+# Their result on whole numbers is whole. The frameworks let the first kind wrap around in the
+# operands' type, and give the totals as int64.
+WRAPPING = family("Add Sub Mul Neg Abs Sign Sum Pow Range MatMul Einsum")
+SUMMING = (*WRAPPING, *family("CumSum ReduceSum ReduceL1 ReduceProd ReduceSumSquare"))
 DIVIDING = ("Div", "Mean")
 
 
@@ -60,7 +61,6 @@ class Choice:
     common: MaybeType
     working: MaybeType  # None if no Cast will do
     result: MaybeType = None  # None to leave it as it is computed
-    why: str = ", and no Cast keeps the values"
 
     @property
     def narrows(self) -> bool:
@@ -109,7 +109,7 @@ def choose(node: ir.Node, signature: Signature, group: Sequence[Operand]) -> Cho
     allowed, is_result = parameter.types, signature.output(0).variable == parameter.variable
     saved = saved_type(node.outputs[0]) if is_result and node.outputs else None
     if allowed == {T.BOOL}:
-        return _as_truth(node, group)
+        return _as_truth(group)
     if allowed and allowed <= {*INDEX_TYPES} and not is_result:
         return _as_indices(group, next(t for t in INDEX_TYPES if t in allowed))
     is_fraction = node.op_type in DIVIDING and FLOATS in (kind(o.dtype) for o in group)
@@ -124,9 +124,8 @@ def choose(node: ir.Node, signature: Signature, group: Sequence[Operand]) -> Cho
         return Choice(common, next(iter(exact or narrow), None), common)
     if kind(common) is None:
         return Choice(common, None)
-    if _keeps_type(node, group[0].index, common) or (
-        saved == common and node.op_type in SUMMING and common != T.BOOL
-    ):
+    wraps = node.op_type in (SUMMING if saved == common else WRAPPING) and common != T.BOOL
+    if wraps or _keeps_type(node, group[0].index, common):
         return Choice(common, next(iter(exact or {T.DOUBLE} & allowed), None), common)
     # A count may outgrow the operands' type, and a mean or a root is a fraction.
     order = [T.INT64, T.INT32] if node.op_type in SUMMING else []
@@ -142,11 +141,8 @@ def _keeps_type(node: ir.Node, index: int, dtype: ir.DataType) -> bool:
     return is_allowed or node.op_type in casts.SELECTING
 
 
-def _as_truth(node: ir.Node, group: Sequence[Operand]) -> Choice:
-    """Any number but 0 is true. An And that is meant to give a whole number may be bitwise."""
-    saved = saved_type(node.outputs[0]) if node.op_type in ("And", "Or", "Xor", "Not") else None
-    if saved and kind(saved) == INTEGERS and (saved.bitwidth > 8 or node.op_type == "Not"):
-        return Choice(None, None, why=", and it may be meant for truth values or for bits")
+def _as_truth(group: Sequence[Operand]) -> Choice:
+    """Any number but 0 is true."""
     is_number = all(kind(operand.dtype) is not None for operand in group)
     return Choice(None, T.BOOL if is_number else None)
 

@@ -23,6 +23,7 @@ from onnxfix._shapes.element_types import element_types
 
 CODE = "schema-form"
 CORRECT_IT = "correct the node, or export the model again"
+REPLACE_IT = "replace it with `rules=`; an operator of your own needs a domain of its own"
 RENAMED = {"value": "constant_value", "paddings": "pads"}  # when Pad's attributes became operands
 
 
@@ -40,16 +41,18 @@ def plan(context: Context) -> Rewrite:
         try:
             if signature is not None:
                 _Node(context, rewrite, node, signature).conform()
+            elif name := fallback_operator.unknown_name(node):
+                raise _MisfitError(
+                    f"onnxfix has no standard equivalent of {name} with these arguments"
+                )
             elif not node.domain:
                 raise _MisfitError(f"opset {version} has no operator {node.op_type}")
         except _MisfitError as misfit:
             if (later := _later_opset(context, node)) is not None:
                 needs[node] = later, str(misfit)
-            elif signature is None:
-                advice = "replace it with `rules=`; an operator of your own needs its own domain"
-                rewrite.findings.append(refused("unknown-operator", node, str(misfit), advice))
             else:
-                rewrite.findings.append(refused(CODE, node, str(misfit), CORRECT_IT))
+                advice = CORRECT_IT if signature else REPLACE_IT
+                rewrite.findings.append(refused(CODE, node, str(misfit), advice))
     if needs and not (rewrite or rewrite.findings):  # the other nodes must fit the old opset first
         rewrite = opset.raised_for(context, needs, CODE)
     has_question = bool(context.choices.findings)

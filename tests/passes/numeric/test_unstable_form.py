@@ -54,6 +54,11 @@ def test_a_form_that_shows_no_fault_is_left_alone(body):
     assert_left_alone(formula(body))
 
 
+def test_the_twin_of_a_log_sum_exp_keeps_a_row_that_is_all_masked():
+    fixed = onnxfix.repair(formula("e = Exp(x)  s = ReduceSum(e, axis)  y = Log(s)", "batch,1"))
+    assert run(fixed, {"x": np.full((1, 4), -np.inf, np.float32)})[0] == -np.inf
+
+
 def attention(batch):
     body = """m = Cast<to=10>(mask)  h = Sub(one, m)  b = Mul(h, low)  s = Add(x, b)
         p = Softmax(s)  y = Reshape(p, to)"""
@@ -73,6 +78,9 @@ def test_an_infinite_mask_becomes_finite_and_the_batch_is_freed_too():
 @pytest.mark.parametrize(
     "body",
     [
+        """f = Cast<to=1>(x)  n = ReduceL2(f, axis)  c = Add(n, zero)  d = Div(f, c)
+        y = Cast<to=10>(d)""",
+        """n = ReduceL2(x, axis)  c = Max(n, zero)  q = Mul(c, c)  p = Mul(x, n)  y = Div(p, q)""",
         "n = ReduceL2(x, axis)  c = Max(n, zero)  y = Div(x, c)",
         "q = ReduceSumSquare(x, axis)  a = Add(q, zero)  r = Sqrt(a)  y = Div(x, r)",
         "n = ReduceL2(x, axis)  c = Clip(n, zero)  i = Reciprocal(c)  y = Mul(x, i)",

@@ -12,7 +12,7 @@ from tests.passes.validity.loading import assert_left_alone, mended
 
 A = np.float32([[-2.5, -1e-9, 0, 0], [1e-9, 0.3, 4, 7.5]])
 B = np.float32([[2, -3, -1, 1], [0.5, -0.25, 3, -2]])
-POSITIVE = np.abs(B)
+POSITIVE, WHOLE = np.abs(B), np.int32(A)
 
 
 def fallback(call, output="float", opset=17, **constants):
@@ -36,7 +36,11 @@ def fallback(call, output="float", opset=17, **constants):
         ("log10(q)", np.log10(POSITIVE)),
         ("rsqrt(q)", POSITIVE**-0.5),
         ("exp2(a)", np.exp2(A)),
-        ("special_erfc(b)", np.vectorize(math.erfc)(np.float64(B) / 4)),
+        ("special_erfc(b)", np.vectorize(math.erfc)(np.float64(B))),
+        ("erfc(a)", np.vectorize(math.erfc)(np.float64(A))),
+        ("add(a, b, one)", A + B),
+        ("sub(a, b, three)", A - 3 * B),
+        ("exp2(whole)", np.exp2(WHOLE)),
         ("log_sigmoid(a)", -np.logaddexp(0, -A)),
         ("logaddexp(a, b)", np.logaddexp(A, B)),
         ("atan2(a, b)", np.arctan2(A, B)),
@@ -45,7 +49,7 @@ def fallback(call, output="float", opset=17, **constants):
         ("copysign(b, a)", np.copysign(B, A)),
         ("remainder(a, b)", np.mod(A, B)),
         ("fmod(a, b)", np.fmod(A, B)),
-        ("floor_divide(a, b)", np.floor(A / B)),
+        ("floor_divide(a, b)", np.floor_divide(A, B)),
         ("trunc(a)", np.trunc(A)),
         ("frac(a)", np.modf(A)[0]),
         ("deg2rad(a)", np.deg2rad(A)),
@@ -59,9 +63,15 @@ def fallback(call, output="float", opset=17, **constants):
 def test_an_aten_operator_keeps_its_digits(name, expected):
     kind, operands = name.split("(")
     model = fallback(
-        f'ATen<operator="{kind}">({operands}', p=np.abs(A), q=POSITIVE, one=1, four=[4]
+        f'ATen<operator="{kind}">({operands}',
+        p=np.abs(A),
+        q=POSITIVE,
+        one=1,
+        three=3,
+        whole=WHOLE,
+        four=[4],
     )
-    arrays = {"a": A, "b": B / 4 if "erfc" in kind else B}
+    arrays = {"a": A, "b": B}
     fixed = onnxfix.repair(model, keep_static=True)
     onnx.checker.check_model(fixed, full_check=True)
     np.testing.assert_allclose(run(fixed, arrays)[0], expected, rtol=1e-4)
@@ -86,13 +96,23 @@ def test_a_tensorflow_operator_in_an_old_opset(call, output, expected):
     "call",
     [
         'ATen<operator="add">(a, b, a)',
+        'ATen<operator="linalg_inv">(a)',
         'ATen<operator="lgamma">(a)',
         "Rsqrt<scale=2.0>(a)",
         "Betainc(a, b, b)",
     ],
 )
 def test_an_operator_with_no_equivalent_or_other_arguments_is_refused(call):
-    assert refusal(fallback(call))[0].node.endswith("->y")
+    for verify in (True, False):
+        assert refusal(fallback(call), verify=verify)[0].node.endswith("->y")
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("floor_divide", WHOLE // 3), ("__and_", WHOLE & 3)]
+)
+def test_integers_of_two_types(name, expected):
+    model = fallback(f'ATen<operator="{name}">(whole, three)', "int32", whole=WHOLE, three=3)
+    mended(model, {"a": A, "b": B}, expected, "fallback-operator")
 
 
 def test_a_standard_operator_of_the_same_name_is_left_alone():

@@ -23,6 +23,7 @@ def model_of(body, expected, opset=18, **constants):
         ("y = Gemm(x, w)", {"w": weights(12, 5)}, X.reshape(2, 12) @ weights(12, 5)),
         ("y = Gemm<transB=1>(x, w)", {"w": W[0]}, X @ W[0]),
         ("y, i = TopK(x, k)", {"k": 1}, X.max(2, keepdims=True)),
+        ("y = Clip(x, low)", {"low": W[0]}, np.maximum(X, W[0])),
         ("y = Slice(x, a, b)", {"a": 0, "b": 1}, X[:1]),
         ("to = Concat<axis=0>(a, b)  y = Reshape(x, to)", {"a": 6, "b": [4]}, X.reshape(6, 4)),
         ("y = Conv(x, w, b)", {"w": np.eye(3)[..., None], "b": np.ones((1, 3, 1))}, X + 1),
