@@ -182,8 +182,8 @@ def require_verified(validation: Validation, axes: list[Axis]) -> None:
                 if not validation.request.axes[axis.name].pin
                 else 1
             )
-            is_far = options.reference is not None and axis.verified_up_to >= max(axis.tried or [0])
-            if top is None and is_far:
+            declined = max((sizes[axis.name] for sizes in validation.declined), default=0)
+            if top is None and options.reference is not None and declined <= axis.verified_up_to:
                 continue
             if (
                 top is None

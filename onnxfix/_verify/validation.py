@@ -78,6 +78,7 @@ class Validation:
         self.untried: dict[str, set[int]] = defaultdict(set)
         self.no_oracle: dict[str, str] = {}  # why the original gives none for an axis
         self.confirmed: list[Run] = []  # the runs that agreed with true outputs
+        self.declined: list[Sizes] = []  # extreme sizes that the reference refused
         self.notes: list[Finding] = []
 
     @functools.cached_property

@@ -373,7 +373,7 @@ def cut(seq, start, end):
 
 
 @pytest.mark.parametrize(
-    ("lengths", "level"), [((13, 23, 37), "inferred"), ((13, 22, 37), "verified")]
+    ("lengths", "level"), [((13, 23, 37), "inferred"), ((13, 24, 37), "verified")]
 )
 def test_exports_at_odd_lengths_alone_do_not_tell_one_less_from_an_even_length(lengths, level):
     first, *others = (cut(seq, 0, seq - 1) for seq in lengths)

@@ -69,8 +69,7 @@ def slice_(op: Site) -> None:
             meanings = (read(op, dim, starts[k], ends[k]) for read in END_READERS)
             found_end = next(((end, end) for end in meanings if end is not None), None)
         last, new_ends[k] = found_end or _point(op, dim, ends[k], f"end{axis}", step)
-        is_moved = dim.static or new_starts[k] != starts[k]
-        if is_moved and first.number is None and starts[k].traced >= 0:
+        if first.number is None and starts[k].traced >= 0:
             op.at_least(first, 0)  # below 0 it would count from the end
         if first == 0 and last == dim.size and step == 1:
             if new_starts[k] != 0:  # counted from the end, so it would not span a longer axis

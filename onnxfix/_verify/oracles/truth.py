@@ -219,6 +219,7 @@ class _Reference:
         for sizes in ladder:
             with contextlib.suppress(RunError):
                 if (want := self.answer(feed := self.validation.feed(sizes))) is None:
+                    self.validation.declined.append(sizes)
                     continue
                 run = run_at(self.validation, sizes, feed, optional=True)
                 if run is not None and run.feed is feed:

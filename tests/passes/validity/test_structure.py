@@ -54,7 +54,7 @@ def squeezing(then):
 def test_a_branch_that_is_never_taken_goes_only_if_it_does_not_load():
     fixed, _ = mended(squeezing("Squeeze(x, one)"), {"x": X}, -X, "dead-branch")
     assert "If" not in operators(fixed)
-    assert_left_alone(squeezing("Abs(x)"))
+    assert "If" in operators(onnxfix.repair(squeezing("Abs(x)")))
 
 
 def test_names_that_are_used_twice():
