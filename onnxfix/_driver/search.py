@@ -132,6 +132,10 @@ class Search:
         return result
 
     def _first_attempt(self, start: Start, request: Request) -> Attempt:
+        if not batch_is_named(request, self.opened.goal.options) and _is_indexed(
+            start.loop, request
+        ):
+            request = replace(request, batch=None)
         request = followers.tie_names(start.loop, request)
         if followers.has_loose_mask(start.loop, request):
             request = followers.derive(start.loop, request)
@@ -189,6 +193,17 @@ def mixing_nodes(loop: PassLoop, request: Request) -> list[ir.Node]:
     batch = analysis.reading.binding.batch
     assert batch is not None
     return [across.node for across in roles.mixing(analysis, batch)]
+
+
+def _is_indexed(loop: PassLoop, request: Request) -> bool:
+    """Whether another input holds positions along the batch, as a graph's edges do of its nodes."""
+    if request.batch not in request.independent:
+        return False
+    analysis = loop.job.analyse(loop.model, request)
+    return any(
+        name not in request.batch_axes and analysis.reading.batch in role.below
+        for name, role in roles.input_roles(analysis).items()
+    )
 
 
 def _other_answers(guesses: Sequence[Guess]) -> Iterator[dict[str, str]]:

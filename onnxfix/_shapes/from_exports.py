@@ -101,9 +101,11 @@ def _fit(
     near = near if near and all(s.kind is Kind.FREE for s in near.symbols) else None
     block = math.gcd(*(coefficient for _, coefficient in size.terms))
     steps = [block] if block > 1 else _strides(analysis, symbol)
-    formula = choose(
-        analysis, observation.node, series, Clues(near, analysis.sizes_seen(), steps, block)
-    )
+    # A size that was only just settled is not among those that the walk has seen.
+    beside = (s for value in observation.node.inputs for s in analysis.sizes(value) or ())
+    settled = [s for s in beside if s.symbols and all(x.kind is Kind.FREE for x in s.symbols)]
+    clues = Clues(near, [*analysis.sizes_seen(), *settled], steps, block)
+    formula = choose(analysis, observation.node, series, clues)
     analysis.see(Dim(formula))
     solver.unify(Dim(size), solver.structured(Dim(formula)), observation.node)
     limit(analysis, Condition(size, formula, True, observation.node))  # it may not divide evenly

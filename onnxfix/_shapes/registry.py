@@ -49,12 +49,12 @@ def rule(*op_types: str, domain: str = "") -> Callable[[ShapeRule], ShapeRule]:
 
 
 def lifts(
-    *op_types: str, inputs: int = 1, beside_lanes: bool = True
+    *op_types: str, inputs: int = 1, beside_lanes: bool = True, domain: str = ""
 ) -> Callable[[LiftRule], LiftRule]:
     """Register how some operators run on a new batch axis in front of their first `inputs`."""
 
     def register(function: LiftRule) -> LiftRule:
-        for entry in _entries(op_types, ""):
+        for entry in _entries(op_types, domain):
             entry.lift, entry.lifted_inputs = function, inputs
             entry.lifts_beside_lanes = beside_lanes
         return function

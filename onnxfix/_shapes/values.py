@@ -254,6 +254,13 @@ def _move(op: Site, shape: tuple[int, ...]) -> None:
             for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
                 window[axis] = slice(start, end if step > 0 else backward_end(end), step)
             return first[tuple(window)]
+        if kind == "Pad" and op.attr("mode", "constant") == "constant" and op.present() == [0, 1]:
+            before, after = np.reshape(op.ints(1) or [], (2, -1))
+            zero = Size.of(0) if first.dtype == object else 0
+            padded = np.full(shape, zero, first.dtype)
+            if min(*before, *after) >= 0:
+                padded[tuple(map(slice, before, before + first.shape))] = first
+                return padded
         if kind in ("ReduceProd", "ReduceSum") and math.prod(shape) == 1 and first.ndim == 1:
             total = math.prod(first.flat) if kind == "ReduceProd" else sum(first.flat)
             return np.full(shape, total, first.dtype)

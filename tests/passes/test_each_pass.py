@@ -183,6 +183,7 @@ ELSEWHERE = {
     "schema-form",
     "fallback-operator",
     "zero-bias",
+    "late-axis",
     "operand-rank",
     "missing-kernel",
     "dead-branch",

@@ -11,6 +11,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxfix._families import UNARY, VIEWS
 from onnxfix._passes.base import Context, Pass
 from onnxfix._passes.sizes.whole_map_pool import reduction_of
 from onnxfix._results import listed
@@ -43,7 +44,7 @@ class PoolToCells(PatternRule[Sequence[Size | int]]):
 
 @dataclass(frozen=True)
 class Cells:
-    """The fact that the kernel of a pool follows these windows' axes in the other exports."""
+    """The fact that a pool's kernel follows these windows' axes, as exports or outputs show."""
 
     windows: list[Window]
 
@@ -53,14 +54,31 @@ def recognise(op: Site) -> bool:
     if node.op_type not in ("MaxPool", "AveragePool") or node.domain or len(op.results) > 1:
         return False
     kernels = op.analysis.others.attributes(node, "kernel_shape")
-    if all(list(kernel) == list(op.attr("kernel_shape")) for _, kernel in kernels):
+    is_steady = all(list(kernel) == list(op.attr("kernel_shape")) for _, kernel in kernels)
+    if is_steady and not _must_give_fixed_sizes(op):
         return False
-    if not _tiles(windows := windows_of(op)):
+    windows = windows_of(op)
+    if not _tiles(windows) or (
+        is_steady and any(w.dim.static or w.dim.traced == w.stride for w in windows)
+    ):
         return False
     op.note(Cells(windows))
     op.across((window.dim for window in windows), How.MEAN)
     pooled(op, [Dim.of(window.dim.traced // window.stride) for window in windows])
     return True
+
+
+def _must_give_fixed_sizes(op: Site) -> bool:
+    """Whether the pool's result becomes an output that the user gave numbers for, but its batch."""
+    value, binding = op.node.outputs[0], op.analysis.reading.binding
+    while len(users := value.consumers()) == 1 and users[0].op_type in (
+        *UNARY,
+        *VIEWS,
+        "Transpose",
+    ):
+        value = users[0].outputs[0]
+    wanted = binding.outputs.get(value.name or "", ()) if value.is_graph_output() else ()
+    return len(wanted) > 1 and all(s is not None and s.number is not None for s in wanted[1:])
 
 
 def _tiles(windows: list[Window]) -> bool:

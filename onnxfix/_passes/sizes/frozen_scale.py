@@ -1,4 +1,4 @@
-"""A stored grid that is resized to fit the input, by scales that were worked out at export.
+"""A stored grid or a pooled cell that is resized to fit the input, by scales frozen at export.
 
 Resize(positions[1,C,4,4], scales=[1,1,1.775,1.775])  ->  scales = (height//2 + 0.1) / 4, ...
 """
@@ -30,14 +30,17 @@ class FrozenScales:
     """The scales of a Resize whose lengths are left to its consumers."""
 
     scales: np.ndarray
+    is_stored_grid: bool = True
 
 
 def recognise(op: Site) -> bool:
     if op.node.op_type != "Resize" or op.opset < 11 or not op.has(2) or op.attr("axes"):
         return False
     scales = op.tensor(2).value
-    if op.origin is not Origin.CONSTANT or scales is None or not scales.size:
+    if scales is None or not scales.size:
         return False
+    if op.origin is not Origin.CONSTANT:
+        return _recognise_pooled(op, scales)
     if _is_round(scales):  # which may well be meant, with something else that grows
         cut = any(user.op_type in ("Tile", "Slice") for user in op.node.successors())
         if cut or not _is_learned(op, scales):
@@ -47,6 +50,20 @@ def recognise(op: Site) -> bool:
     counts = [int(np.float32(d.traced) * s) for d, s in zip(op.weights(0), scales, strict=True)]
     op.note(FrozenScales(scales))
     op.output(n if s == 1 else op.maybe_baked(n) for n, s in zip(counts, scales, strict=True))
+    return True
+
+
+def _recognise_pooled(op: Site, scales: np.ndarray) -> bool:
+    """A map of one cell is spread over as many as its consumers need, as after a global pool."""
+    shape, scaled = op.shape(0), np.flatnonzero(scales != 1).tolist()
+    is_stored = op.tensor(2).origin is Origin.CONSTANT and len(scales) == len(shape)
+    if not (is_stored and scaled and all(shape[axis].size == 1 for axis in scaled)):
+        return False
+    axes = op.along(0, skip=scaled)
+    for axis in scaled:
+        axes[axis] = op.maybe_baked(int(scales[axis]))
+    op.note(FrozenScales(scales, is_stored_grid=False))
+    op.output(axes)
     return True
 
 
@@ -71,9 +88,9 @@ def plan(context: Context) -> Rewrite:
     rewrite, analysis = Rewrite(), context.analysis
     for node, fact in analysis.facts(FrozenScales).items():
         lengths = analysis.sizes(node.outputs[0]) or ()
-        if all(length.number is not None for length in lengths):
+        if all(n.number is not None for n, s in zip(lengths, fact.scales, strict=True) if s != 1):
             continue
-        if _is_round(fact.scales):
+        if fact.is_stored_grid and _is_round(fact.scales):
             _ask(context.choices, node)
         rewrite.explained.add((node, 2))
         counts = np.array([dim.traced for dim in analysis.used_shape(node, 0) or ()])

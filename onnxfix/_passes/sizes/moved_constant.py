@@ -90,7 +90,7 @@ def _moved(analysis: ShapeAnalysis, earlier: Sequence[Rewrite]) -> Iterator[Move
     pending = [
         (node, index)
         for node in analysis.nodes
-        if not _is_settled(analysis, node.outputs[0])
+        if not _is_settled(analysis, node.outputs[0]) and not _is_replaced(analysis, node)
         for index in range(len(node.inputs))
         if (node, index) not in taken
     ]
@@ -111,6 +111,18 @@ def _moved(analysis: ShapeAnalysis, earlier: Sequence[Rewrite]) -> Iterator[Move
             if own is not None and all(array.size == own.size for _, array in samples):
                 arrays = np.stack([own, *(array.reshape(own.shape) for _, array in samples)])
                 yield Moved(node, index, [{}, *(at for at, _ in samples)], arrays.astype(own.dtype))
+
+
+def _is_replaced(analysis: ShapeAnalysis, node: ir.Node) -> bool:
+    """Whether the node only computes lists of sizes that another pass writes anew."""
+    size, result = analysis.solver.size, node.outputs[0]
+    operands = [
+        analysis.operands.get(use) for use in result.uses() if use.node.op_type != "Reshape"
+    ]
+    is_only = len(operands) == len(result.uses()) > 0 and not result.is_graph_output()
+    return is_only and all(
+        o and [*map(size, o.required)] != [*map(size, o.stored)] for o in operands
+    )
 
 
 def _grows(analysis: ShapeAnalysis, loop: TripCount) -> bool:

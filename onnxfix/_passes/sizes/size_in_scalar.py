@@ -16,6 +16,7 @@ from onnxfix._passes.sizes.scalars.forms import Match, is_uniform
 from onnxfix._results import listed
 from onnxfix._rewrite.edits import Rewrite
 from onnxfix._shapes.analysis import ShapeAnalysis
+from onnxfix._shapes.facts import TripCount
 from onnxfix._shapes.guesses import Choices, other_roundings
 from onnxfix._sizes.algebra import Size
 
@@ -23,7 +24,10 @@ CODE, FIXED = "size-in-scalar", "fixed"
 
 
 def plan(context: Context) -> Rewrite:
-    rewrite, analysis, seen = Rewrite(), context.analysis, set()
+    rewrite, analysis = Rewrite(), context.analysis
+    loops = analysis.facts(TripCount).values()
+    growing = (loop for loop in loops if analysis.solver.size(loop.trips.size).number is None)
+    seen = {bound for loop in growing for bound in loop.bounds}  # an earlier pass rewrites those
     # The strongest evidence comes first.
     ramps = {node: own for earlier in context.earlier for node, own in earlier.ramps.items()}
     strong = grids.find(analysis), marks.find(analysis, ramps, rewrite.edits), steps.find(analysis)

@@ -28,6 +28,7 @@ from onnxfix._sizes.algebra import Kind, Size
 from onnxfix._sizes.dims import Dim
 
 AxisMap = tuple[int, ...]  # for each axis of an operand, the axis of the result that it belongs on
+Sizes = Sequence[Size | int]
 LEGACY_ATTRIBUTES = ("broadcast", "axis", "consumed_inputs")
 
 
@@ -65,10 +66,14 @@ def plan(context: Context) -> Rewrite:
             axes = _choose(context.choices, node, fits, shape, result)
             added[index] = [axis for axis in range(len(result)) if axis not in axes]
             placed = [shape[axes.index(a)] if a in axes else 1 for a in range(len(result))]
-            message = f"an operand is aligned with the wrong axis of {listed(result)}"
-            rewrite.found("misaligned-operand", node, message, listed(shape), listed(placed))
+            report(rewrite, node, shape, placed, result)
         rewrite.use(Realign, node, added)
     return rewrite
+
+
+def report(rewrite: Rewrite, node: ir.Node, old: Sizes, new: Sizes, result: Sizes) -> None:
+    message = f"an operand is aligned with the wrong axis of {listed(result)}"
+    rewrite.found("misaligned-operand", node, message, listed(old), listed(new))
 
 
 def is_legacy(node: ir.Node) -> bool:

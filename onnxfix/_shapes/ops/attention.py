@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from onnxfix._shapes.analysis import How, Lane, Origin
 from onnxfix._shapes.facts import FullLengths, Lengths, Unenforced
@@ -63,12 +63,16 @@ def rotary_embedding(op: Site) -> None:
 
 def rows_lane(
     op: Site,
-    members: list[int],
+    members: Mapping[int, int] | list[int],
     total: Dim,
     lengths: dict[int, int],
     broadcasts: Iterable[int] = (),
 ) -> Lane:
-    """The lane of the rows. `lengths` has the operands that hold `total` plus some offset."""
+    """Return the lane of the rows, which is on axis 0 of each member or on the axis given for it.
+
+    `lengths` has the operands that hold `total` plus some offset.
+    """
+    axes = members if isinstance(members, Mapping) else dict.fromkeys(members, 0)
     full = {}
     for index, offset in lengths.items():
         tensor = op.tensor(index) if op.has(index) else None
@@ -82,7 +86,7 @@ def rows_lane(
         elif not op.repairing and len(numbers) == 1 and not total.static:
             op.note(Unenforced())
             op.equal(total, int(numbers.pop()))
-    rows = op.lane(*((index, 0) for index in members if index not in full), broadcasts=broadcasts)
+    rows = op.lane(*(pair for pair in axes.items() if pair[0] not in full), broadcasts=broadcasts)
     if full:
         op.note(FullLengths(total, rows.dim, full, [index for index in full if index in members]))
     return rows

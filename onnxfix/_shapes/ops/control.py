@@ -124,7 +124,8 @@ def _bounds(op: Site, body: ir.Graph, nexts: list[ir.Value | None]) -> list[tupl
         if node is not None and node.op_type == "And":
             tests += map(_strip, node.inputs)
             continue
-        if node is None or node.op_type != "Less" or _strip(node.inputs[0]) not in nexts:
+        counted = _strip(node.inputs[0]) if node is not None and node.op_type == "Less" else None
+        if node is None or counted is None or counted not in (*nexts, body.inputs[0]):
             return []
         limit = _strip(node.inputs[1])
         index = body.inputs.index(limit) if limit in body.inputs else None
@@ -132,6 +133,21 @@ def _bounds(op: Site, body: ir.Graph, nexts: list[ir.Value | None]) -> list[tupl
             return []
         bounds.append((node, 1) if index is None else (op.node, index))
     return bounds
+
+
+def _lets_one_more_pass(bound: tuple[ir.Node, int], body: ir.Graph) -> bool:
+    """Whether it tests the number of the trip that just ended, and not that of the next."""
+    return bound[0].op_type == "Less" and _strip(bound[0].inputs[0]) is body.inputs[0]
+
+
+def _first_tests(op: Site, count: int) -> list[tuple[ir.Node, int]]:
+    """Return the operands with which the condition before the first trip asks `0 < count`."""
+    found, tests = [], [_strip(op.node.inputs[1])] if op.has(1) else []
+    for node in (node for test in tests if test is not None and (node := test.producer())):
+        tests += map(_strip, node.inputs) if node.op_type == "And" else ()
+        if node.op_type == "Less" and [_number(op, value) for value in node.inputs] == [0, count]:
+            found.append((node, 1))
+    return list(dict.fromkeys(found))
 
 
 @rule("Loop")
@@ -145,10 +161,11 @@ def loop(op: Site) -> None:
     if sizes := [s for index in outer for s in op.entries(index) if s.number is None]:
         trips = Dim(sizes[0])
     elif numbers and None not in numbers.values():
-        count = int(min(n for n in numbers.values() if n is not None))
-        if count < 2**31 - 1:
+        count = int(min((n or 0) + _lets_one_more_pass(b, body) for b, n in numbers.items()))
+        holders = [bound for bound in bounds if numbers[bound] == count]
+        if holders and count < 2**31 - 1:
             trips = op.maybe_baked(count)
-            op.note(TripCount(trips, [b for b in bounds if numbers[b] == count]))
+            op.note(TripCount(trips, [*holders, *_first_tests(op, count)]))
     op.analysis.tensors[body.inputs[1]] = Tensor(())
     for counter in counters:
         op.analysis.tensors[counter] = Tensor((), counts=trips)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -31,16 +32,25 @@ def _settle_count(op: Site, count: Dim) -> None:
     symbol = op.solver.size(count.size).symbol
     if symbol is None or symbol.kind is not Kind.MAYBE_BAKED:
         return
-    options = {"fixed": Size.of(count.traced)}
-    options |= {str(size): size for size in op.analysis.candidates(count.traced)}
+    related = op.analysis.candidates(count.traced)
     shown = [*(op.analysis.shape(v) or () for v in op.analysis.model.graph.outputs)]
     shown.append(tuple(a.dim for a in op.analysis.across))
     matters = any(symbol in op.solver.size(dim.size).atoms for dims in shown for dim in dims)
-    choice = "fixed"
-    if len(options) > 1 and matters:
-        message = f"{count.traced} copies are made, and nothing shows whether that is a size"
-        choice = op.choices.ask("ambiguous-size", op.node, message, options)
-    op.equal(count, options[choice])
+    if related and matters:
+        ask_for_count(op, count, related)
+    else:
+        op.fix(count)
+
+
+def ask_for_count(
+    op: Site, count: Dim, related: Sequence[Size], default: str | None = None
+) -> None:
+    """Settle a count as a number, or as one of the sizes that equal it at export."""
+    options = {"fixed": Size.of(count.traced)} | {str(size): size for size in related}
+    message = f"{count.traced} copies are made, and nothing shows whether that is a size"
+    op.equal(
+        count, options[op.choices.ask("ambiguous-size", op.node, message, options, default=default)]
+    )
 
 
 def keep_as_number(analysis: ShapeAnalysis, symbol: Symbol, node: ir.Node) -> None:

@@ -15,12 +15,13 @@ from onnxfix._rewrite.expr import (
     reshape,
 )
 from onnxfix._shapes.analysis import How, Lane, Origin
-from onnxfix._shapes.facts import ByDistance, Lengths
+from onnxfix._shapes.facts import ByDistance
 from onnxfix._shapes.lift import Lift
+from onnxfix._shapes.ops.attention import rows_lane
 from onnxfix._shapes.registry import ALL, lifts, rule
 from onnxfix._shapes.site import Site
 from onnxfix._sizes.algebra import Kind, Size
-from onnxfix._sizes.dims import Dim
+from onnxfix._sizes.dims import Dim, merged
 
 
 def _is_layer(op: Site, operands: list[int]) -> bool:
@@ -199,6 +200,23 @@ def lift_determinant(lift: Lift) -> None:
     """It takes any leading axes."""
 
 
+@rule("MoE QMoE", domain="com.microsoft")
+def mixture_of_experts(op: Site) -> None:
+    """The router has a row for each token: `[batch*seq, experts]` for `[batch, seq, hidden]`."""
+    *tokens, hidden = op.shape(0)
+    if len(tokens) == 1:
+        op.output([op.lane((0, 0), (1, 0)), hidden])
+    else:
+        op.equal(op.shape(1)[0], merged(tokens))
+        op.output([*tokens, hidden])
+
+
+@lifts("MoE QMoE", inputs=2, beside_lanes=False, domain="com.microsoft")
+def lift_mixture_of_experts(lift: Lift) -> None:
+    lift.edit.operands |= {index: lift.merged(index) for index in (0, 1)}
+    lift.edit.results[0] = reshape(Result(), [lift.batch, *lift.result])
+
+
 @rule("LSTM GRU RNN")
 @rule("DynamicQuantizeLSTM", domain="com.microsoft")
 def recurrence(op: Site) -> None:
@@ -210,11 +228,10 @@ def recurrence(op: Site) -> None:
     for index, _ in states:
         op.equal(op.shape(index)[2], hidden)
         op.equal(op.shape(index)[first], weights[0])
-    rows = op.lane((0, 1 - first), *states, *([(4, 0)] if op.has(4) else []))
     steps, directions = shape[first], weights[0]
+    members = [(0, 1 - first), *states, *([(4, 0)] if op.has(4) else [])]
+    rows = rows_lane(op, dict(members), steps, {4: 0})
     op.across([steps])
-    if op.has(4):
-        op.note(Lengths(4, steps))
     op.output([rows, steps, directions, hidden] if first else [steps, directions, rows, hidden])
     for index in (1, 2):
         op.output([rows, directions, hidden] if first else [directions, rows, hidden], index)

@@ -12,7 +12,7 @@ from onnxfix._rewrite.expr import (
     cast,
     sizes,
 )
-from onnxfix._shapes import priors
+from onnxfix._shapes import from_exports, priors
 from onnxfix._shapes.analysis import How, Origin
 from onnxfix._shapes.facts import TableCut
 from onnxfix._shapes.guesses import other_roundings
@@ -27,6 +27,7 @@ from onnxfix._shapes.values import HUGE, backward_end
 from onnxfix._sizes.algebra import Kind, Size, ceil_div, minimum
 from onnxfix._sizes.dims import Dim, joined
 from onnxfix._sizes.fitting import Series
+from onnxfix._sizes.solver import Condition
 
 CUT = "ambiguous-cut"
 WHOLE = "whole-slice"
@@ -301,6 +302,9 @@ def _choose(
         choice = op.choices.ask(CUT, op.node, message, fitting, default=default, topic=topic)
         op.choices.add_readings(op.node, topic, _rare_cuts(size, fitting[choice]))
     op.equal(unknown, fitting[choice])
+    if fitting[choice].symbol and not (size - fitting[choice]).never_below(0):
+        # Cut to another axis's length, the result would come out short where this one is shorter.
+        from_exports.limit(op.analysis, Condition(size, fitting[choice], False, op.node))
 
 
 def _rare_cuts(size: Size, taken: Size) -> list[Size]:

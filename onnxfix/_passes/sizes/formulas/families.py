@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onnxfix._families import VIEWS
 from onnxfix._passes.sizes.formulas import lines, position_grid, sinusoids
 from onnxfix._passes.sizes.formulas.constant import Constant, Fit, family
 from onnxfix._rewrite.edits import Guard
@@ -105,7 +106,10 @@ def _is_stretched(constant: Constant) -> bool:
         return False
     message = "waves over a map may keep their step from cell to cell, or be stretched with it"
     node, topic = constant.node, f"input{constant.index}"
-    default = "step" if node.op_type == "Add" else None
+    user = node
+    while user.op_type in (*VIEWS, "Cast", "Expand", "Tile") and len(user.successors()) == 1:
+        (user,) = user.successors()
+    default = "step" if user.op_type == "Add" else None
     choice = constant.choices.ask(
         STEP, node, message, ["step", "cells"], default=default, topic=topic
     )
