@@ -99,8 +99,11 @@ def _moved(analysis: ShapeAnalysis, earlier: Sequence[Rewrite]) -> Iterator[Move
         if value is None or shape is None or not all(dim.static for dim in shape):
             continue
         tensor, source = analysis.tensors[value], value.producer()
-        if tensor.origin is not Origin.CONSTANT:
-            continue
+        is_shown = tensor.value is not None and bool(analysis.others.constants(node, index))
+        if tensor.origin is not Origin.CONSTANT or (
+            is_shown and not analysis.others.moved(node, index)
+        ):
+            continue  # what it is computed from may have moved in parts that are not read
         if source is not None and tensor.stored is None and _is_matched(analysis, source):
             pending += [
                 use for i in range(len(source.inputs)) if (use := (source, i)) not in pending
