@@ -34,6 +34,7 @@ from onnxfix._verify.job import Job
 Check = Callable[[ir.Model], Verdict]
 SIZE_PASSES = (*PASSES[Stage.SIZES], *_idioms.PASSES)
 RECOGNISERS = (*_idioms.RECOGNISERS, *(one.recognise for one in SIZE_PASSES if one.recognise))
+MOST_ROUNDS = 256  # of a pass that repeats; a fault that is left then keeps the model from running
 MADE_TO_RUN = "the model as it was made to run"  # in place of an original that gives no outputs
 
 
@@ -143,7 +144,7 @@ class PassLoop:
             self.apply(SIZE_PASSES, request, repairing=True)
             return
         for one in PASSES[stage]:
-            for _ in range(sum(1 for _ in self.model.graph.all_nodes()) + 2 if one.repeats else 1):
+            for _ in range(MOST_ROUNDS if one.repeats else 1):
                 before = self.model
                 self.apply([one], request, check=check and functools.partial(check, before))
                 if self.model is before:

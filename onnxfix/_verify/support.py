@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +21,7 @@ class RuntimeSupport:
     """Asks the runtime, and remembers the answers. `_passes/support.py` explains each method."""
 
     runner: Runner
-    _kernels: dict[tuple[str, str], list[Any]] = field(default_factory=dict)
+    _kernels: dict[tuple[str, str], list[Kernel]] = field(default_factory=dict)
     _tried: dict[bytes, RunError | None] = field(default_factory=dict)
 
     def newest_opset(self, wanted: int) -> int:
@@ -64,12 +64,15 @@ class RuntimeSupport:
                 self._tried[data] = error
         return self._tried[data]
 
-    def _of(self, node: ir.Node) -> Iterator[Kernel]:
-        if not self._kernels:
-            for domain, op_type, *kernel in self.runner.runtime.describe("kernels"):
-                self._kernels.setdefault((domain, op_type), []).append(kernel)
-        for opsets, names in self._kernels.get((node.domain, node.op_type), ()):
-            yield opsets, {variable: tensor_types(types) for variable, types in names.items()}
+    def _of(self, node: ir.Node) -> list[Kernel]:
+        if (operator := (node.domain, node.op_type)) not in self._kernels:
+            listed = self.runner.runtime.describe("kernels")
+            self._kernels[operator] = [
+                (opsets, {variable: tensor_types(names) for variable, names in types.items()})
+                for domain, op_type, opsets, types in listed
+                if (domain, op_type) == operator
+            ]
+        return self._kernels[operator]
 
 
 def _signature(
