@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxfix
-from onnxfix._passes.sizes.formulas import single
+from onnxfix._passes.sizes.formulas import families
 from onnxfix._shapes.indices import strides
 from onnxfix._verify.runtime import Runtime
 from tests.helpers import assert_answers, evidence, graph, refusal, run, weights
@@ -29,7 +29,7 @@ def test_offsets_follow_the_length_of_a_row_even_if_that_was_one(seq, options):
 
 
 def test_rows_that_mix_only_at_another_length_are_refused(monkeypatch):
-    monkeypatch.setattr(single, "strides", lambda dim, count: strides(dim))
+    monkeypatch.setattr(families, "strides", lambda dim, count: strides(dim))
     finding = refusal(pick_per_row(2), **AT_TWO)[0]
     assert finding.code == "check-failed"
     assert "rows mix" in finding.message
@@ -59,20 +59,9 @@ def test_positions_that_go_through_all_rows_keep_their_step_of_one():
     assert_answers(fixed, {"x": x}, [x.reshape(44, 5)])
 
 
-@pytest.mark.parametrize(("results", "level"), [("y", "inferred"), ("all, y", "verified")])
-def test_only_the_state_of_a_recurrence_is_known_to_have_the_batch_behind_a_one(results, level):
-    body = f"t = Transpose<perm=[1,0,2]>(x)  {results} = RNN<hidden_size=2>(t, w, r)"
-    model = graph([1, 3, 4], body, w=weights(1, 2, 4), r=weights(1, 2, 2))
-    report = onnxfix.repair_with_report(model, shapes={"x": {0: "batch"}})[1]
-    assert evidence(report) == {"batch": level}
-
-
-@pytest.mark.parametrize(
-    ("last", "level"),
-    [("Squeeze(all, one)", "inferred"), ("Neg(h)", "verified")],
-)
+@pytest.mark.parametrize("last", ["Squeeze(all, one)", "Neg(h)"])
 @pytest.mark.parametrize("state", ["", ", float[1,1,2] first"])
-def test_a_single_step_of_a_recurrence_is_not_taken_for_its_state(last, level, state):
+def test_a_single_step_of_a_recurrence_is_verified_wherever_its_batch_lies(last, state):
     start = ', "", "", first' if state else ""
     body = (
         f"t = Transpose<perm=[1,0,2]>(x)  all, h = RNN<hidden_size=2>(t, w, r{start})  y = {last}"
@@ -80,18 +69,18 @@ def test_a_single_step_of_a_recurrence_is_not_taken_for_its_state(last, level, s
     stored = {"w": weights(1, 2, 4), "r": weights(1, 2, 2), "one": [1]}
     model = graph(f"float[1,1,4] x{state}", body, **stored)
     shapes = {"x": {0: "batch"}} | ({"first": {1: "batch"}} if state else {})
-    assert evidence(onnxfix.repair_with_report(model, shapes=shapes)[1]) == {"batch": level}
+    assert evidence(onnxfix.repair_with_report(model, shapes=shapes)[1]) == {"batch": "verified"}
 
 
 @pytest.mark.parametrize(
-    ("target", "last", "shape", "level"),
+    ("target", "last", "shape"),
     [
-        ([0, 0, -1], "Identity(j)", (1, 3, 4), "inferred"),
-        ([0, 0, -1], "Transpose<perm=[1,0,2]>(j)", (3, 1, 4), "verified"),
-        ([1, 1, 4], None, (3, 1, 4), "inferred"),
+        ([0, 0, -1], "Identity(j)", (1, 3, 4)),
+        ([0, 0, -1], "Transpose<perm=[1,0,2]>(j)", (3, 1, 4)),
+        ([1, 1, 4], None, (3, 1, 4)),
     ],
 )
-def test_a_reshape_that_copies_the_batch_keeps_it_behind_a_single_step(target, last, shape, level):
+def test_a_reshape_that_copies_the_batch_keeps_it_behind_a_single_step(target, last, shape):
     body = """t = Transpose<perm=[1,0,2]>(x)
         s = RNN<hidden_size=2, direction="bidirectional">(t, w, r)
         p = Transpose<perm=[0,2,1,3]>(s)  """
@@ -103,7 +92,7 @@ def test_a_reshape_that_copies_the_batch_keeps_it_behind_a_single_step(target, l
     fixed, report = onnxfix.repair_with_report(model, shapes={"x": {0: "batch"}})
     rows = np.stack([run(model, {"x": row[None]})[0] for row in x])
     assert_answers(fixed, {"x": x}, [rows.reshape(shape)])
-    assert evidence(report) == {"batch": level}
+    assert evidence(report) == {"batch": "verified"}
 
 
 @pytest.mark.parametrize(("target", "noted"), [([0, -1, 6], True), ([0, 0, -1], False)])
