@@ -60,7 +60,8 @@ class _Form:
 
     def is_like(self, other: _Form) -> bool:
         mine, theirs = (
-            (f.node.op_type, f.operands[:1], f.node.attributes.get("mode")) for f in (self, other)
+            (f.node.op_type, f.operands[:1], *map(f.node.attributes.get, ("mode", "reduction")))
+            for f in (self, other)
         )
         return str(mine) == str(theirs)
 
@@ -85,7 +86,10 @@ class _Repair(TypeWalk):
 
     def _check(self, form: _Form, signature: Signature) -> None:
         node, binding, opsets = form.node, form.binding(signature), self.model.opset_imports
-        if T.DOUBLE in form.operands or (_interpolates(node) and form.operands[0] != T.FLOAT):
+        has_variants = (
+            _interpolates(node) or node.attributes.get_string("reduction", "none") != "none"
+        )
+        if T.DOUBLE in form.operands or (has_variants and form.operands[0] != T.FLOAT):
             self.unusual[node.name] = form
         is_certain = True
         if self.failing is None or not form.is_like(self.failing):

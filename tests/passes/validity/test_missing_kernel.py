@@ -43,6 +43,14 @@ def test_a_kernel_that_turns_the_type_down_only_when_it_runs():
     as_evaluated(model, {"x": np.float64(weights(3, 1, 4))})
 
 
+@pytest.mark.parametrize("to", [10, 16])
+def test_a_kernel_that_lacks_only_its_reduction_for_the_type(to):
+    body = f"""h = Cast<to={to}>(x)  s = ScatterElements<reduction="add">(h, at, h)
+        y = Cast<to=1>(s)"""
+    model, x = graph([3], body, "float[3] y", at=[0, 0, 2]), np.float32([1, 2, 3])
+    mended(model, {"x": x}, [4, 2, 6], CODE)
+
+
 def test_bools_small_integers_and_bfloat16():
     flags = {"a": np.array([True, False]), "b": np.array([False, True])}
     as_evaluated(graph("bool[2] a, bool[2] b", "y = Where(a, a, b)", "bool[2] y"), flags)
