@@ -31,6 +31,9 @@ class Support(Protocol):
     def signature(self, domain: str, op_type: str, opset: int) -> Signature | None:
         """Return the schema of ONNX, or else that of the runtime, as for com.microsoft."""
 
+    def has_kernel_list(self) -> bool:
+        """Whether the runtime lists its kernels. If not, only loading a node shows them."""
+
     def lists_kernel(
         self, node: ir.Node, since: int, bound: Mapping[str, ir.DataType]
     ) -> bool | None:

@@ -34,6 +34,9 @@ class RuntimeSupport:
         newest = max((s for s in versions if s[0] <= opset), key=lambda s: s[0], default=None)
         return None if newest is None else _signature(*newest)
 
+    def has_kernel_list(self) -> bool:
+        return bool(self.runner.runtime.describe("kernels"))
+
     def lists_kernel(
         self, node: ir.Node, since: int, bound: Mapping[str, ir.DataType]
     ) -> bool | None:

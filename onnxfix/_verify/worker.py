@@ -89,6 +89,9 @@ class Worker:
         return ReferenceEvaluator(proto).run(None, feed)
 
     def kernels(self) -> list[tuple[Any, ...]]:
+        """Return none in a build for a GPU, which would load its libraries to list them."""
+        if set(ort.get_available_providers()) - {"CPUExecutionProvider", "AzureExecutionProvider"}:
+            return []
         found = ort.capi.onnxruntime_pybind11_state.get_all_opkernel_def()
         own = (k for k in found if k.provider == "CPUExecutionProvider")
         return [(k.domain, k.op_name, k.version_range, k.type_constraints) for k in own]

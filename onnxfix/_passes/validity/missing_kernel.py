@@ -75,6 +75,8 @@ class _Repair(TypeWalk):
     def __init__(self, context: Context, failing: _Form | None = None) -> None:
         super().__init__(context.model, context.support.signature)
         self.support, self.failing, self.rewrite = context.support, failing, Rewrite()
+        # Without a list, one load of the model spares a load of each of its nodes.
+        self.may_lack = self.support.has_kernel_list() or bool(self.support.load_error(self.model))
         self.unusual: dict[str | None, _Form] = {}  # by name, the nodes whose kernel may be a stub
 
     def node(self, node: ir.Node, signature: Signature) -> Sequence[MaybeType]:
@@ -93,7 +95,9 @@ class _Repair(TypeWalk):
             self.unusual[node.name] = form
         is_certain = True
         if self.failing is None or not form.is_like(self.failing):
-            is_listed = self.support.lists_kernel(node, signature.since, binding)
+            is_listed = not self.may_lack or self.support.lists_kernel(
+                node, signature.since, binding
+            )
             if is_listed or not (error := self.support.node_error(node, form.operands, opsets)):
                 return
             is_certain = is_listed is False or error.cause == "kernel"

@@ -6,6 +6,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import onnxfix
+from onnxfix._verify.runtime import Runtime
 from tests.helpers import codes, graph, needs_recent, operators, refusal, run, weights
 from tests.passes.validity.loading import assert_left_alone, mended, with_constants
 
@@ -49,6 +50,13 @@ def test_a_kernel_that_lacks_only_its_reduction_for_the_type(to):
         y = Cast<to=1>(s)"""
     model, x = graph([3], body, "float[3] y", at=[0, 0, 2]), np.float32([1, 2, 3])
     mended(model, {"x": x}, [4, 2, 6], CODE)
+
+
+def test_a_runtime_that_does_not_list_its_kernels(monkeypatch):
+    monkeypatch.setitem(Runtime._descriptions, ("kernels",), [])
+    model = doubles("y = Conv(x, w)", [1, 2, 4], w=weights(2, 2, 2))
+    as_evaluated(model, {"x": np.float64(weights(1, 2, 5))})
+    assert_left_alone(graph([4], "y = Mish(x)"))
 
 
 def test_bools_small_integers_and_bfloat16():
