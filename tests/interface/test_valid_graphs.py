@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 import onnxfix
@@ -191,5 +192,5 @@ def test_bfloat16_is_computed_in_floats(command):
     body = "h = Cast<to=16>(f)  [double] s = Add(h, h)  y = Cast<to=1>(s)"
     done = command(after_reshape(body), "out.onnx")
     assert done.status == 0 and "missing-kernel at double" in done.out
-    rounded = FLAT.astype(onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16))
+    rounded = FLAT.astype(ir.DataType.BFLOAT16.numpy())
     assert_answers(onnx.load("out.onnx"), {"x": X}, [2 * rounded.astype(np.float32)])
