@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+import itertools
+from collections.abc import Collection, Container, Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -18,6 +19,11 @@ def key(node: ir.Node) -> str:
 
 def label(node: ir.Node) -> str:
     return node.name or f"{node.op_type}->{key(node)}"
+
+
+def unused_name(stem: str, taken: Container[str | None]) -> str:
+    """Return the first of `stem_1`, `stem_2` and so on that is not taken."""
+    return next(name for k in itertools.count(1) if (name := f"{stem}_{k}") not in taken)
 
 
 def bodies(node: ir.Node) -> dict[str, ir.Graph]:

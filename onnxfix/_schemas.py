@@ -14,6 +14,8 @@ import onnx_ir as ir
 MEANING_CHANGED = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "Resize": 11, "RoiAlign": 16}
 MEANING_CHANGED |= {"DFT": 20, "GroupNormalization": 21}
 
+SURELY_LOADED_OPSET = 21  # every supported runtime takes it
+
 _BY_NAME = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
 
 

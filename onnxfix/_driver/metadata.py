@@ -34,9 +34,11 @@ def record(model: ir.Model, original: ir.Model, axes: tuple[Axis, ...], is_new: 
         for axis in axes
     }
     for axis in (axis for axis in axes if axis.name in tops and not is_new):
-        if (top := tops[axis.name]) is None or top >= (axis.verified_up_to or 0):
-            is_better = top == 0 and axis.evidence == "verified"
-            entries[axis.name] = entries[axis.name] if is_better else old[axis.name]
+        top = tops[axis.name]
+        is_newly_verified = top == 0 and axis.evidence == "verified"
+        reaches_further = top is not None and top < (axis.verified_up_to or 0)
+        if not (is_newly_verified or reaches_further):
+            entries[axis.name] = old[axis.name]
     if all(axis.batch for axis in axes):
         spelt = _dim_names(original)
         fixed = (n for n, top in tops.items() if n not in spelt and (top == 0 or not is_new))

@@ -4,7 +4,6 @@ They are mended in the protobuf, since an `ir.Model` has no way to hold an attri
 two values of one name, or an operand that nothing defines.
 """
 
-import itertools
 from collections import Counter
 from collections.abc import Iterator
 
@@ -12,6 +11,7 @@ import numpy as np
 import onnx
 
 from onnxfix._files import walk
+from onnxfix._graphs import unused_name
 from onnxfix._results import Finding, listed
 from onnxfix._schemas import standard
 
@@ -75,8 +75,8 @@ def _names(body: walk.Body) -> list[str]:
     return [*_definitions(body), *(name for n in body.node for name in (n.name, *n.input))]
 
 
-def _unused(stem: str, names: set[str]) -> str:
-    names.add(name := next(n for k in itertools.count(1) if (n := f"{stem}_{k}") not in names))
+def _claim(stem: str, names: set[str]) -> str:
+    names.add(name := unused_name(stem, names))
     return name
 
 
@@ -98,7 +98,7 @@ def _rename_nodes(body: walk.Body, names: set[str]) -> Iterator[Finding]:
     seen = set()
     for node in (node for node in body.node if node.name):
         if (old := node.name) in seen:
-            node.name = _unused(old, names)
+            node.name = _claim(old, names)
             yield fixed("duplicate-name", node, "another node has this name", old, node.name)
         seen.add(old)
 
@@ -131,7 +131,7 @@ def _rename_values(
                 and name not in unclear
                 and (name in given or name in outer or last[name] > index)
             ):
-                current[name] = node.output[position] = _unused(name, names)
+                current[name] = node.output[position] = _claim(name, names)
                 message = "its output has the name of another value"
                 yield fixed(REDEFINED, node, message, name, current[name])
     for value in (v for v in graph.output if v.name in last and current[v.name] != v.name):
@@ -157,7 +157,7 @@ def _restore_targets(model: onnx.ModelProto, defined: set[str]) -> Iterator[Find
         if node.input[1] in defined or not node.input[1] or len(node.output) != 1:
             continue
         if sum(name == node.input[1] for other in graph.node for name in _reads(other)) > 1:
-            name = _unused(node.input[1], defined)  # each Reshape has a saved shape of its own
+            name = _claim(node.input[1], defined)  # each Reshape has a saved shape of its own
         else:
             name = node.input[1]
         saved = {value.name: value.type.tensor_type for value in walk.annotations(graph)}
@@ -175,12 +175,9 @@ def _target(
     if after is None or not after.HasField("shape"):
         return None
     old = [dim.dim_param for dim in before.shape.dim] if before else []
-    target = [
-        dim.dim_value
-        if dim.dim_value > 0
-        else 0
-        if dim.dim_param and old[axis : axis + 1] == [dim.dim_param]
-        else -1
-        for axis, dim in enumerate(after.shape.dim)
-    ]
+    target = []
+    for axis, dim in enumerate(after.shape.dim):
+        is_copied = bool(dim.dim_param) and old[axis : axis + 1] == [dim.dim_param]
+        unknown = 0 if is_copied else -1
+        target.append(dim.dim_value if dim.dim_value > 0 else unknown)
     return target if target.count(-1) < 2 else None

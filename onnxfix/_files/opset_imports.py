@@ -9,10 +9,9 @@ from onnxfix._files import walk
 from onnxfix._files.mending import fixed
 from onnxfix._files.messages import quote
 from onnxfix._results import Finding
-from onnxfix._schemas import MEANING_CHANGED, history, standard
+from onnxfix._schemas import MEANING_CHANGED, SURELY_LOADED_OPSET, history, standard
 
 CODE = "missing-opset"
-WIDELY_LOADED = 21  # a newer opset is taken only if a node needs it
 
 
 def add_missing(model: onnx.ModelProto) -> Iterator[Finding]:
@@ -42,14 +41,14 @@ def _version(model: onnx.ModelProto, domain: str, nodes: list[onnx.NodeProto]) -
     """Return the newest opset of the model's time among those that the most nodes fit."""
     nodes = [node for node in nodes if history(domain, node.op_type)]
     if not nodes:
-        return 1 if domain else WIDELY_LOADED
+        return 1 if domain else SURELY_LOADED_OPSET
     column = 3 if domain else 2  # of ai.onnx.ml, and of the standard operators
     releases = [row for row in onnx.helper.VERSION_TABLE if row[1] <= max(model.ir_version, 3)]
-    usual = min(int(releases[-1][column]), WIDELY_LOADED)
+    usual = min(int(releases[-1][column]), SURELY_LOADED_OPSET)
     opsets = range(1, int(onnx.helper.VERSION_TABLE[-1][column]) + 1)
     counts = {opset: sum(_fits(node, domain, opset) for node in nodes) for opset in opsets}
     best = [opset for opset, count in counts.items() if count == max(counts.values())]
-    best = [opset for opset in best if opset <= usual] or best[:1]
+    best = [opset for opset in best if opset <= usual] or best[:1]  # newer only if needed
     for node in nodes:
         change = MEANING_CHANGED.get(node.op_type, 0)
         if best[0] < change <= best[-1] and not _is_along_last_axis(model, node, best[-1]):

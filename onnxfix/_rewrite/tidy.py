@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
-
 import onnx_ir as ir
 
-from onnxfix._graphs import bodies, label
+from onnxfix._graphs import bodies, label, unused_name
 
 
 def name_everything(model: ir.Model) -> set[str]:
@@ -16,19 +14,15 @@ def name_everything(model: ir.Model) -> set[str]:
         outputs = (value for node in graph for value in node.outputs)
         for value in dict.fromkeys([*graph.inputs, *graph.initializers.values(), *outputs]):
             if value.name and value.name in taken:
-                value.name = _unused(value.name, taken)
+                value.name = unused_name(value.name, taken)
             taken.add(value.name)
     names: set[str | None] = {node.name for node in model.graph.all_nodes()}
     given = set()
     for node in model.graph.all_nodes():
         if not node.name:
-            node.name = _unused(label(node), names) if label(node) in names else label(node)
+            node.name = unused_name(label(node), names) if label(node) in names else label(node)
             given.add(node.name)
     return given
-
-
-def _unused(stem: str, taken: set[str | None]) -> str:
-    return next(name for k in itertools.count(1) if (name := f"{stem}_{k}") not in taken)
 
 
 def drop_unused(model: ir.Model) -> None:

@@ -180,6 +180,12 @@ class ShapeAnalysis:
     def note(self, node: ir.Node, fact: object) -> None:
         self.facts(type(fact))[node] = fact
 
+    def ints(self, node: ir.Node, index: int, attribute: str) -> list[int]:
+        """Return a list that is an operand in newer opsets and an attribute in older ones."""
+        found = self.operand(node, index).value if any(node.inputs[index : index + 1]) else None
+        stated = node.attributes[attribute].value if attribute in node.attributes else []
+        return np.ravel(stated if found is None else found).tolist()
+
     def output_demands(self) -> Iterator[tuple[ir.Value, int, Size]]:
         """Each axis of an output that the file or the user gives in terms of the inputs' axes."""
         for value in self.model.graph.outputs:

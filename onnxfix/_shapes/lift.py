@@ -47,8 +47,7 @@ class Lift:
         return index < len(self.node.inputs) and self.node.inputs[index] is not None
 
     def ints(self, index: int, attribute: str) -> list[int]:
-        found = self.analysis.operand(self.node, index).value if self.has(index) else None
-        return np.ravel(self.attr(attribute, []) if found is None else found).tolist()
+        return self.analysis.ints(self.node, index, attribute)
 
     def entries(self, index: int) -> list[Size]:
         return self.analysis.operands[self.node, index].stored

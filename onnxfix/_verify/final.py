@@ -15,7 +15,7 @@ from onnxfix._verify.evidence import Comparison
 from onnxfix._verify.failures import limit_note, outside_limits
 from onnxfix._verify.job import Job
 from onnxfix._verify.new_sizes import run_all
-from onnxfix._verify.oracles import cache, fixed_size, other_batch, padding, truth
+from onnxfix._verify.oracles import cache, coupling, fixed_size, other_batch, padding, truth
 from onnxfix._verify.validation import Validation
 
 
@@ -46,7 +46,7 @@ def check(job: Job, candidate: Candidate, stated: Mapping[str, str]) -> Grades:
         notes.append(limit_note(shared.node, message))
     if quantizer := own_scale.first_sharing(analysis):
         notes.append(
-            other_batch.coupling_note(
+            coupling.coupling_note(
                 quantizer, *own_scale.sharing(quantizer, job.options.assume, request)
             )
         )

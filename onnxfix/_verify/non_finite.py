@@ -19,7 +19,7 @@ from onnxfix._verify.job import Job
 from onnxfix._verify.runner import Feed, Outputs
 from onnxfix._verify.runtime import RunError
 
-GAINS = ((16, True), (256, True), (0, True))  # louder inputs, and zeros
+FACTORS = (16, 256, 0)  # louder inputs, and zeros
 
 
 def bad_entries(result: Any) -> np.ndarray:
@@ -39,13 +39,14 @@ def _feeds(job: Job, model: ir.Model, request: Request) -> Iterator[Feed]:
     yield job.feed(binding, {})
     plain = job.feed(binding, {}, sampler=replace(job.sampler, style=STYLES[0]))
     names = signals(plain, real_inputs(model))
-    yield from (amplified(plain, names, *gain) for gain in ((1, True), *GAINS))
+    yield plain
+    yield from (amplified(plain, names, factor, signed=True) for factor in FACTORS)
     yield job.feed(binding, {}, sampler=replace(job.sampler, style="zeros"))
     yield from (example.inputs for example in job.given)
 
 
 def overflowing(job: Job, model: ir.Model, request: Request, names: Sequence[str]) -> set[str]:
-    """Return those of these nodes that make NaN or infinity of finite operands, for some input.
+    """Return each of these nodes that, for some input, is the first of them not to be finite.
 
     It counts only where an output is then not finite either. A node in a body is judged by the
     node that holds the body.

@@ -8,11 +8,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxfix._schemas import Parameter, Signature, standard, tensor_types
+from onnxfix._schemas import SURELY_LOADED_OPSET, Parameter, Signature, standard, tensor_types
 from onnxfix._verify.runner import Runner
 from onnxfix._verify.runtime import RunError
 
-SURELY_LOADED = 21  # every supported runtime takes this opset
 Kernel = tuple[tuple[int, int], Mapping[str, frozenset[ir.DataType]]]  # its opsets, and its types
 
 
@@ -25,7 +24,9 @@ class RuntimeSupport:
     _tried: dict[bytes, RunError | None] = field(default_factory=dict)
 
     def newest_opset(self, wanted: int) -> int:
-        return wanted if wanted <= SURELY_LOADED else min(wanted, self.runner.runtime.versions()[1])
+        if wanted <= SURELY_LOADED_OPSET:
+            return wanted
+        return min(wanted, self.runner.runtime.versions()[1])
 
     def signature(self, domain: str, op_type: str, opset: int) -> Signature | None:
         if found := standard(domain, op_type, opset):

@@ -147,10 +147,7 @@ class _Walk:
 
     def _adds_first_axis(self, node: ir.Node) -> bool:
         """An axis that is counted from the end would stand behind the batch."""
-        if node.op_type != "Unsqueeze":
-            return False
-        stored = self.analysis.operand(node, 1).value if node.inputs[1:] else None
-        return 0 in (node.attributes.get_ints("axes", ()) if stored is None else stored)
+        return node.op_type == "Unsqueeze" and 0 in self.analysis.ints(node, 1, "axes")
 
     def _drops_batch(self, node: ir.Node, place: On | None) -> bool:
         """Return whether a Squeeze drops the batch, with all the axes before it.

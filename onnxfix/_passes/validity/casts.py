@@ -13,7 +13,7 @@ from onnxfix._rewrite.emit import NEW_NAMES
 from onnxfix._rewrite.expr import Call, Expr, Result, call, const, ref
 from onnxfix._rewrite.tidy import drop_unused
 from onnxfix._schemas import Lookup
-from onnxfix._shapes.element_types import MaybeType, element_types, saved_type
+from onnxfix._shapes.element_types import MaybeType, Types, element_types, saved_type
 
 T = ir.DataType
 BOOLS, INTEGERS, FLOATS = range(3)
@@ -115,9 +115,8 @@ def tidied(lookup: Lookup, model: ir.Model) -> ir.Model:
     types = element_types(model, lookup)
     for node in model.graph.all_nodes():
         back = node.inputs[0].producer() if _is_new_cast(node) and node.inputs[0] else None
-        wide = back.inputs[0] if back is not None and _is_new_cast(back) else None
-        if wide is not None and types.get(wide) == types.get(node.outputs[0]):
-            _bypass(node.outputs[0], wide, types.get(wide))
+        if back is not None and _is_new_cast(back):
+            _bypass(back, node, types)
     for graph in model.graphs():
         inputs: Sequence[ir.Value] = () if graph is model.graph else graph.inputs
         outputs = (value for node in graph for value in node.outputs)
@@ -134,20 +133,17 @@ def _is_new_cast(node: ir.Node) -> bool:
     return node.op_type == "Cast" and (node.name or "").startswith(NEW_NAMES)
 
 
-def _bypass(result: ir.Value, wide: ir.Value, dtype: MaybeType) -> None:
-    """Let the readers of `result` read `wide`, where the narrow type between changes no answer.
+def _bypass(back: ir.Node, again: ir.Node, types: Types) -> None:
+    """Skip a Cast back to the narrow type and one to the wide type again, where no answer changes.
 
     An integer may have wrapped around there, and a rounded float may decide a comparison.
     """
+    wide, result = back.inputs[0], again.outputs[0]
+    if wide is None or types.get(wide) != types.get(result):
+        return
     source = wide.producer()
     is_exact = source is not None and source.op_type in SELECTING
+    only_rounds = types.get(wide) in DIGITS and back.attributes.get_int("to") in DIGITS
     for user, index in list(result.uses()):
-        if is_exact or (dtype in DIGITS and _is_rounding(result) and user.op_type not in STEPPED):
+        if is_exact or (only_rounds and user.op_type not in STEPPED):
             user.replace_input_with(index, wide)
-
-
-def _is_rounding(result: ir.Value) -> bool:
-    """Whether the type before this Cast is a float, and not an integer that cut off a fraction."""
-    node = result.producer()
-    back = node.inputs[0].producer() if node is not None and node.inputs[0] else None
-    return back is not None and back.attributes.get_int("to") in DIGITS

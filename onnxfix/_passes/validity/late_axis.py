@@ -50,7 +50,7 @@ def _until_the_axis_is_added(analysis: ShapeAnalysis, start: ir.Node) -> list[ir
             found.append(user)
             if user.op_type in (*UNARY, *BROADCASTING, "Concat"):
                 values.append(user.outputs[0])
-            elif user.op_type != "Unsqueeze" or _axes(analysis, user) != [0]:
+            elif user.op_type != "Unsqueeze" or analysis.ints(user, 1, "axes") != [0]:
                 return None
     others = ((n, i) for n in found for i, v in enumerate(n.inputs) if v and v not in values)
     is_closed = all(
@@ -60,11 +60,6 @@ def _until_the_axis_is_added(analysis: ShapeAnalysis, start: ir.Node) -> list[ir
         for n, i in others
     )
     return found if is_closed else None
-
-
-def _axes(analysis: ShapeAnalysis, node: ir.Node) -> list[int]:
-    stored = analysis.operand(node, 1).value if node.inputs[1:] else None
-    return list(node.attributes.get_ints("axes", ())) if stored is None else stored.ravel().tolist()
 
 
 PASS = Pass("late-axis", plan, oracle="upstream")

@@ -16,6 +16,7 @@ import onnx_ir as ir
 from onnxfix._findings import refused
 from onnxfix._passes.base import Context, Pass
 from onnxfix._passes.validity import attributes, fallback_operator, misaligned_operand, opset
+from onnxfix._passes.validity.casts import stored_array
 from onnxfix._rewrite.edits import Rewrite
 from onnxfix._rewrite.expr import const, ref
 from onnxfix._schemas import MEANING_CHANGED, Signature, history, standard
@@ -189,10 +190,10 @@ class _Node:
         for index, value in ((i, v) for i in extra if (v := node.inputs[i]) is not None):
             operand = later.input(index).name.lower() if later else ""
             name = next((n for n in signature.attributes if operand in (n, RENAMED.get(n))), None)
-            tensor = None if value.is_graph_input() else ir.convenience.get_const_tensor(value)
-            if name is None or tensor is None or name in node.attributes:
+            array = stored_array(value)
+            if name is None or array is None or name in node.attributes:
                 return False
-            moved[name] = attributes.holding(name, tensor.numpy(), signature.attributes[name])
+            moved[name] = attributes.holding(name, array, signature.attributes[name])
             if moved[name] is None:
                 return False
         message = f"opset {self.version} takes at most {extra.start} operands for {node.op_type}"

@@ -18,7 +18,6 @@ import onnx_ir as ir
 
 from onnxfix._graphs import label
 from onnxfix._passes.batch import own_scale
-from onnxfix._results import Finding
 from onnxfix._shapes import roles
 from onnxfix._shapes.analysis import How, Origin
 from onnxfix._shapes.facts import EndsThenStarts
@@ -28,8 +27,9 @@ from onnxfix._verify.diverge import first_divergence
 from onnxfix._verify.evidence import Comparison, OracleKind
 from onnxfix._verify.feeds import scaled, signals
 from onnxfix._verify.new_sizes import run_at
+from onnxfix._verify.oracles import coupling
 from onnxfix._verify.rows import Part, Rows, mismatch
-from onnxfix._verify.runner import SEEDED, Feed, Outputs
+from onnxfix._verify.runner import Feed, Outputs
 from onnxfix._verify.runtime import RunError
 from onnxfix._verify.validation import Run, Validation
 
@@ -43,7 +43,7 @@ def compare(validation: Validation, runs: list[Run]) -> list[Comparison]:
     batch = validation.request.batch
     if batch not in validation.limits:
         return []
-    if (meeting := _meeting(validation, batch or "")) is None:
+    if (meeting := coupling.how_rows_meet(validation, batch or "")) is None:
         return []
     check = _Check(validation, batch or "", meeting)
     if How.MEAN in meeting:
@@ -62,44 +62,9 @@ def compare(validation: Validation, runs: list[Run]) -> list[Comparison]:
     return found
 
 
-def coupling_note(node: ir.Node, message: str, advice: str | None = None) -> Finding:
-    return Finding("coupled-rows", label(node), "note", message, advice=advice)
-
-
 def _has_bare_squeeze(model: ir.Model) -> bool:
     squeezes = (node for node in model.graph.all_nodes() if node.op_type == "Squeeze")
     return any(not any(node.inputs[1:]) and "axes" not in node.attributes for node in squeezes)
-
-
-def _meeting(validation: Validation, batch: str) -> set[How] | None:
-    """How the rows meet, which may be not at all. None if the original then gives no answer."""
-    analysis, symbol = validation.analysis, validation.binding.symbols[batch]
-    if any(node.op_type in SEEDED for node in analysis.nodes):
-        return None
-    if validation.candidate.unbatched is not None:  # the batch was added by rows
-        return set()
-    mixing = [] if roles.only_routes(analysis, symbol) else roles.mixing(analysis, symbol)
-    meeting = {across.how for across in mixing}
-    if mixing:
-        message = (
-            f"{mixing[0].node.op_type} couples the rows, so a row's answer depends on the others"
-        )
-        validation.notes.append(coupling_note(mixing[0].node, message))
-    stranger = next((a.node for a in mixing if a.how not in (How.EXTREME, How.MEAN)), None)
-    obstacles = {
-        "couples the rows": stranger
-        or (mixing[0].node if mixing and validation.request.axes[batch].traced == 1 else None),
-        "may have been written for one row": None
-        if validation.request.axes[batch].traced
-        else roles.first_merging_reshape(analysis, symbol),
-        "picks rows by number": roles.first_constant_index(analysis, symbol),
-        "computes with the batch size": roles.first_size_use(analysis, symbol),
-    }
-    for what, node in obstacles.items():
-        if node is not None:
-            validation.no_oracle[batch] = f"{label(node)} {what}, so the original gives no answer"
-            return None
-    return meeting
 
 
 @dataclass(frozen=True)
