@@ -10,6 +10,7 @@ def family(names: str) -> tuple[str, ...]:
 UNARY = family("""Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Cos Cosh Elu Erf
     Exp Floor Gelu HardSigmoid HardSwish IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu
     Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu
+    Expm1 Log1p
     Clip CastLike RegexFullMatch Identity Dropout RandomNormalLike RandomUniformLike Bernoulli""")
 BROADCASTING = family("""Add Sub Mul Div Pow Mod And Or Xor Equal Less Greater LessOrEqual
     GreaterOrEqual Min Max Sum Mean PRelu Where BitShift BitwiseAnd BitwiseOr BitwiseXor

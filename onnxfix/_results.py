@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -39,17 +40,19 @@ class Limits:
     max: int | None = None
     multiple_of: int = 1
     remainder: int = 0
+    other_remainders: tuple[int, ...] = ()  # that work too, as where 29..32 and 61..64 do
 
     def accepts(self, size: int) -> bool:
         within = self.min <= size and (self.max is None or size <= self.max)
-        return within and size % self.multiple_of == self.remainder
+        return within and size % self.multiple_of in (self.remainder, *self.other_remainders)
 
     def __str__(self) -> str:
         if self.min == self.max:
             return f"only {self.min}"
         parts = []
         if self.multiple_of > 1:
-            plus = f" plus {self.remainder}" if self.remainder else ""
+            remainders = sorted((self.remainder, *self.other_remainders))
+            plus = f" plus {_runs(remainders)}" if any(remainders) else ""
             parts.append(f"a multiple of {self.multiple_of}{plus}")
         if self.min > (self.remainder or self.multiple_of):
             parts.append(f"at least {self.min}")
@@ -112,3 +115,10 @@ class Results:
 
 def listed(items: Iterable[object]) -> str:
     return f"[{', '.join(map(str, items))}]"
+
+
+def _runs(numbers: list[int]) -> str:
+    """Return "0 or 5 to 7" for 0, 5, 6 and 7."""
+    groups = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    runs = ([number for _, number in group] for _, group in groups)
+    return " or ".join(f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs)

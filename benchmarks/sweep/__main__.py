@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks._arguments import add_filter_option, matches
 from benchmarks._cache import add_cache_option, staged
 from benchmarks.sweep import judge, summary
+from benchmarks.sweep.build import build
 from benchmarks.sweep.families import FAMILIES, is_set_aside
 from benchmarks.sweep.judge import INDEX, MODES, Result
 
@@ -35,8 +36,6 @@ def _run(name: str, args: argparse.Namespace) -> list[Result]:
     if args.rebuild:
         shutil.rmtree(folder, ignore_errors=True)
     if not (folder / INDEX).exists():
-        from benchmarks.sweep.build import build  # only this needs torch and the libraries
-
         try:
             build(name, folder)
         except Exception as error:  # any library or exporter may fail, each in its own way

@@ -4,17 +4,35 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+
 Sizes = Mapping[str, int]
+Feed = Mapping[str, np.ndarray]
 Dims = tuple[int | str, ...]
 IMAGE: Dims = ("batch", 3, "height", "width")
+VOCABULARY = 100
 
 
 @dataclass(frozen=True)
 class Input:
-    """Values are normal, or in 0..1, or token ids, or a mask that pads all rows but the first."""
+    """Values are normal, in 0..1, token ids, a mask, or the nodes that a graph's edges join.
+
+    A mask pads all rows but the first, and "padded" ids have zeros in those places.
+    """
 
     dims: Dims
-    values: Literal["normal", "unit", "ids", "mask"] = "normal"
+    values: Literal["normal", "unit", "ids", "padded", "mask", "edges"] = "normal"
+
+    def draw(self, sizes: Sizes, random: np.random.Generator) -> np.ndarray:
+        shape = [sizes[dim] if isinstance(dim, str) else dim for dim in self.dims]
+        if self.values in ("normal", "unit"):
+            draw = random.random if self.values == "unit" else random.standard_normal
+            return draw(shape, np.float32)
+        if self.values == "edges":
+            return random.integers(0, sizes["nodes"], shape)
+        mask = np.arange(shape[1]) < shape[1] - 2 * np.arange(shape[0])[:, None]
+        ids = random.integers(3, VOCABULARY, shape)
+        return {"ids": ids, "padded": ids * mask, "mask": mask.astype(np.int64)}[self.values]
 
 
 @dataclass(frozen=True)
@@ -35,6 +53,9 @@ class Family:
     ragged: bool = False  # the lengths of its outputs depend on the data
     unordered: int | None = None  # the axis of the outputs along which near ties may swap
     columns: int | None = None  # the axis whose slices each have their own scale
+    framework: Literal["torch", "keras", "jax"] = "torch"
+    exporter: str | None = None  # None lets those of torch take turns
+    stretch: int = 1  # a factor on the second length, as a graph has more edges than nodes
 
     @property
     def lengths(self) -> list[str]:
@@ -42,7 +63,12 @@ class Family:
         return [name for name in dict.fromkeys(names) if name != "batch"]
 
     def at(self, batch: int, *lengths: int) -> Sizes:
-        return {"batch": batch, **dict(zip(self.lengths, lengths, strict=False))}
+        stretched = (lengths[0], *(length * self.stretch for length in lengths[1:]))
+        return {"batch": batch, **dict(zip(self.lengths, stretched, strict=False))}
+
+    def feed(self, sizes: Sizes) -> Feed:
+        random = np.random.default_rng(sum(sizes.values()))
+        return {name: x.draw(sizes, random) for name, x in self.inputs.items()}
 
     @property
     def traced(self) -> Sizes:
@@ -75,4 +101,5 @@ class Family:
         ]
 
     def batch_probes(self) -> list[tuple[Sizes, bool]]:
-        return [(self.at(batch, self.size, self.size), True) for batch in (2, 3)]
+        batches = (2, 3) if any("batch" in x.dims for x in self.inputs.values()) else ()
+        return [(self.at(batch, self.size, self.size), True) for batch in batches]

@@ -19,6 +19,7 @@ from onnxfix._sizes.dims import Dim
 
 ORDERINGS = ("Less", "Greater", "LessOrEqual", "GreaterOrEqual")
 LENGTHS = re.compile(r"(^|[_.])(len|lens|length|lengths)$", re.IGNORECASE)
+PICKERS = ("GatherND", "GatherElements", "Compress")
 REACH = 200  # nodes searched behind an operand
 
 
@@ -34,7 +35,7 @@ def behind(node: ir.Node, index: int) -> list[tuple[ir.Node, int]]:
         visited[use] = producer = value.producer()
         if producer is not None and producer.op_type in MIXERS:
             pending += [(producer, i) for i in range(len(producer.inputs))]
-        elif producer is not None and producer.op_type in CARRIERS:
+        elif producer is not None and producer.op_type in (*CARRIERS, *PICKERS):
             pending.append((producer, 0))
     return list(visited)
 

@@ -89,14 +89,16 @@ def limits_of(symbol: Symbol, conditions: Sequence[Condition]) -> Limits:
     step = math.gcd(*np.diff(found).tolist()) or 1
     gaps = np.diff(found[found < DENSE])
     if len(gaps) and gaps.max() > step:
-        # Runs of sizes work, as 29..32 and 61..64 do. The multiples are stated, which is safe.
+        # Runs of sizes work, as 29..32 and 61..64 do. The checks step from the traced size.
         period = next(
             (p for p in range(step, DENSE // 4) if _repeats(found[found < DENSE], p)), step
         )
         low = next(int(n) for n in found if (n - symbol.traced) % period == 0 or n == top)
         top, step = top - (top - low) % period, period
     most = top + step * _last(lambda k: holds(own, {symbol: top + k * step}), 0, LARGEST // step)
-    return Limits(low, None if most >= LARGEST else most, step, low % step)
+    works = np.isin(span := np.arange(low, min(most + 1, DENSE)), found)
+    others = np.setdiff1d(span[works] % step, np.append(span[~works] % step, low % step))
+    return Limits(low, None if most >= LARGEST else most, step, low % step, tuple(others.tolist()))
 
 
 def joint(limits: Mapping[Symbol, Limits], conditions: Iterable[Condition]) -> Condition | None:

@@ -1,9 +1,15 @@
 """The runtime's fused operators, and axes beside one whose size the data decides."""
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 import onnxfix
+from onnxfix._driver.request import read_request
+from onnxfix._options import Options
+from onnxfix._results import listed
+from onnxfix._shapes.analysis import Reading
+from onnxfix._shapes.walk import analyse
 from tests.helpers import (
     assert_answers,
     assert_repaired,
@@ -90,3 +96,66 @@ def durations(seq=6):
 
 def test_a_length_is_followed_past_an_axis_that_the_data_decides():
     assert_repaired(durations, [{"seq": 12}, {"seq": 5}])
+
+
+def quantized(operator, shape, **stored):
+    """The operator on the quantized input `q`, with `s` and `z` for every scale and zero point."""
+    body = f"""q = QuantizeLinear(x, s, z)  k = Greater(x, s)  r = com.microsoft.{operator}
+        d = DequantizeLinear(r, s, z)  y = Reshape(d, to)"""
+    return graph(shape, body, s=0.05, z=np.uint8(128), to=[shape[0], -1], **stored)
+
+
+def quantized_conv(batch=1, height=8, width=12):
+    conv = "QLinearConv<channels_last=1, strides=[2,2]>(q, s, z, w, s, z, s, z)"
+    kernel = (128 + 3 * weights(4, 3, 3, 3)).astype(np.uint8)
+    return quantized(conv, [batch, height, width, 3], w=kernel)
+
+
+def quantized_pool(batch=1, height=8, width=12):
+    return quantized("NhwcMaxPool<kernel_shape=[2,3]>(q)", [batch, height, width, 3])
+
+
+def quantized_where(batch=1, seq=5):
+    return quantized("QLinearWhere(k, q, s, z, z, s, z, s, z)", [batch, seq])
+
+
+def quantized_embedding(batch=1, seq=5):
+    body = """e, n = com.microsoft.QEmbedLayerNormalization(ids, "", words, places, "", g, g, "",
+        s, s, "", s, s, z, z, "", z, z)  y = Reshape(e, to)"""
+    shapes = {"words": (9, 4), "places": (32, 4), "g": (4,)}
+    stored = {name: (128 + 30 * weights(*dims)).astype(np.uint8) for name, dims in shapes.items()}
+    inputs, to = f"int32[{batch},{seq}] ids", [batch, seq, 2, 2]
+    return graph(inputs, body, s=0.05, z=np.uint8(128), to=to, **stored)
+
+
+@pytest.mark.parametrize(
+    "build", [quantized_conv, quantized_pool, quantized_where, quantized_embedding]
+)
+@needs_recent
+def test_axes_are_followed_through_a_quantized_operator(build):
+    assert evidence(assert_repaired(build)[1])["batch"] == "verified"
+
+
+@pytest.mark.parametrize(
+    ("node", "shape", "result"),
+    [
+        ("com.microsoft.BiasAdd(x, four, x)", "n,t,4", "n, t, 4"),
+        ("com.microsoft.BiasSplitGelu(x, four)", "n,t,4", "n, t, 2"),
+        ("com.microsoft.SkipGroupNorm(x, four, four, x)", "n,t,t,4", "n, t, t, 4"),
+        ("com.microsoft.NhwcConv(x, kernel)", "n,t,t,4", "n, t-1, t-2, 6"),
+        ("SwiGLU(x, x)", "n,t", "n, t"),
+        ("LogCumSumExp<axis=1>(x)", "n,t", "n, t"),
+        ("CausalConvWithState(x, taps)", "n,4,t", "n, 4, t"),
+        ("GroupedMatMul(x, taps, picks)", "n,1", "n, 2, 3"),
+        ("LinearAttention<q_num_heads=2, kv_num_heads=2>(x, x, x)", "n,t,4", "n, t, 4"),
+    ],
+)
+def test_operators_that_the_runtime_does_not_run_on_a_cpu_have_rules(node, shape, result):
+    stored = {"four": weights(4), "kernel": weights(6, 2, 3, 4), "taps": weights(4, 1, 3)}
+    inputs = f"float[{shape}] x, int64[n,2] picks"
+    model = ir.from_proto(graph(inputs, f"y = {node}", "float[?] y", **stored))
+    request = read_request(model, Options()).with_axes(size_hint={"n": 5})
+    request = request.with_axes(size_hint={name: 9 for name in request.axes if name != "n"})
+    analysis = analyse(model, Reading(request.bind()))
+    assert listed(analysis.sizes(model.graph.outputs[0])) == f"[{result}]"
+    assert any(lane.outputs.get(0) == 0 for lane in analysis.lanes[model.graph.node(0)])

@@ -4,10 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import onnxfix
 from onnxfix._results import Limits
 from onnxfix._sizes.algebra import Kind, Size, Symbol, ceil_div
 from onnxfix._sizes.limits import limits_of, pinned, tie
 from onnxfix._sizes.solver import Condition
+from tests.helpers import graph
 
 SEQ, PAST, MASK = (Symbol(n, Kind.FREE, t) for n, t in (("seq", 64), ("past", 8), ("mask", 72)))
 N = Size.of(SEQ)
@@ -33,8 +35,10 @@ def test_the_limits_accept_just_the_sizes_that_meet_the_conditions(low, high, st
         assert limits.accepts(size) == meets
 
 
-def test_runs_of_sizes_are_stated_by_their_multiples():
-    assert limits_of(SEQ, [equal(ceil_div(N, 32) * 8, ceil_div(N, 4))]) == Limits(32, None, 32, 0)
+def test_runs_of_sizes_are_stated_by_their_remainders():
+    assert limits_of(SEQ, [equal(ceil_div(N, 32) * 8, ceil_div(N, 4))]) == Limits(
+        32, None, 32, 0, other_remainders=(29, 30, 31)
+    )
 
 
 def test_conditions_on_other_axes_do_not_count():
@@ -54,3 +58,21 @@ def test_a_limit_pins_nothing(condition):
 def test_an_axis_that_follows_from_others_is_tied():
     assert tie(equal(MASK, N + Size.of(PAST))) == (MASK, N + Size.of(PAST))
     assert tie(equal(N * Size.of(PAST), 512)) is None
+
+
+def test_a_limit_admits_every_size_in_a_run_that_works():
+    model = graph(
+        [1, 1, "seq"],
+        """a = MaxPool<kernel_shape=[1], strides=[4]>(x)
+        b = MaxPool<kernel_shape=[1], strides=[2]>(a)
+        u = Resize(b, "", twice)  y = Concat<axis=1>(a, u)""",
+        "float[1,2,?] y",
+        twice=[1.0, 1.0, 2.0],
+    )
+    (axis,) = onnxfix.diagnose(model).axes
+    assert [size for size in range(16, 33) if axis.accepts(size)] == [
+        16,
+        *range(21, 25),
+        *range(29, 33),
+    ]
+    assert "plus 0 or 5 to 7" in str(axis.limits)

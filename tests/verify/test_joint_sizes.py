@@ -32,7 +32,7 @@ def test_rows_that_mix_only_at_another_length_are_refused(monkeypatch):
     monkeypatch.setattr(families, "strides", lambda dim, count: strides(dim))
     finding = refusal(pick_per_row(2), **AT_TWO)[0]
     assert finding.code == "check-failed"
-    assert "rows mix" in finding.message
+    assert "depends on the rest of the batch" in finding.message
 
 
 def test_a_rounding_error_that_the_model_magnifies_is_no_sign_of_mixed_rows(monkeypatch):
@@ -100,3 +100,26 @@ def test_a_limit_that_joins_two_axes_is_noted(target, noted):
     model = graph(["batch", "height", "width"], "y = Reshape(x, to)", "float[?,?,?] y", to=target)
     notes = [f for f in onnxfix.repair_with_report(model)[1].findings if f.code == "limit"]
     assert ["height*width" in note.message for note in notes] == [True] * noted
+
+
+def test_a_list_of_chosen_elements_that_are_put_back_couples_no_samples():
+    body = """k = Greater(x, zero)  n = NonZero(k)  at = Transpose(n)  g = GatherND(x, at)
+        c = Shape(g)  s = Slice(g, first, c)  e = Exp(s)  y = ScatterND(x, at, {})"""
+    for last, is_coupled in (("e", False), ("t)  t = CumSum(e, axis", True)):
+        model = graph(["batch", 6], body.format(last), "float[?,6] y", zero=0.0, first=[0], axis=0)
+        report = onnxfix.diagnose(model)
+        assert any(f.code == "coupled-rows" for f in report.findings) == is_coupled
+
+
+def test_a_model_that_magnifies_rounding_errors_is_compared_once_optimised(monkeypatch):
+    def run(self, model, feeds, optimize=False):
+        """Kernels that round in one way alone, in another in a batch, and alike once optimised."""
+        toward = {True: 9, False: -9}
+        moved = [{"x": np.nextafter(f["x"], np.float32(toward[len(f["x"]) > 1]))} for f in feeds]
+        return usual(self, model, feeds if optimize else moved, optimize=optimize)
+
+    usual = Runtime.run
+    monkeypatch.setattr(Runtime, "run", run)
+    body = "r = Reshape(x, to)  m = Mul(r, gain)  y = Sin(m)"
+    report = onnxfix.repair_with_report(graph([1, 7, 5], body, to=[1, 35], gain=2.0**20))[1]
+    assert evidence(report) == {"batch": "verified"}

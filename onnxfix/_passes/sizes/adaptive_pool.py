@@ -13,12 +13,11 @@ import onnx_ir as ir
 
 from onnxfix._families import UNARY, VIEWS
 from onnxfix._passes.base import Context, Pass
+from onnxfix._passes.sizes import gathered_pool
 from onnxfix._passes.sizes.whole_map_pool import reduction_of
 from onnxfix._results import listed
 from onnxfix._rewrite.edits import Rewrite
-from onnxfix._rewrite.expr import (
-    sizes,
-)
+from onnxfix._rewrite.expr import ref, sizes
 from onnxfix._rewrite.pattern import Builder, PatternRule
 from onnxfix._shapes.analysis import How, ShapeAnalysis
 from onnxfix._shapes.ops.windows import POOLS, Sliding, Window, pooled, windows_of
@@ -115,9 +114,12 @@ def _may_be_adaptive(analysis: ShapeAnalysis, node: ir.Node, windows: list[Windo
     # A small kernel is usually meant, but not beside larger ones on the same map.
     sliding, siblings = analysis.facts(Sliding), _siblings(node)
     beside = (sliding[n].windows for n in siblings if n.op_type in POOLS and n in sliding)
-    if not any(w.stride > 2 for tiling in filter(_tiles, beside) for w in tiling):
-        return False
-    return _is_resized(analysis, node)
+    is_large = any(w.stride > 2 for tiling in filter(_tiles, beside) for w in tiling)
+    return (is_large or _is_beside_an_adaptive(analysis, node)) and _is_resized(analysis, node)
+
+
+def _is_beside_an_adaptive(analysis: ShapeAnalysis, node: ir.Node) -> bool:
+    return node.inputs[0] is not None and gathered_pool.is_pooled(analysis, node.inputs[0])
 
 
 def _siblings(node: ir.Node) -> Sequence[ir.Node]:
@@ -125,7 +127,9 @@ def _siblings(node: ir.Node) -> Sequence[ir.Node]:
 
 
 def _is_in_a_pyramid(analysis: ShapeAnalysis, node: ir.Node) -> bool:
-    """Whether the same map is also pooled to a single cell and resized back."""
+    """Whether the same map is also pooled adaptively, or to a single cell that is resized back."""
+    if _is_beside_an_adaptive(analysis, node):
+        return True
     pools = (n for n in _siblings(node) if n.op_type in (*POOLS, "GlobalAveragePool", "ReduceMean"))
     whole = (n for n in pools if set((analysis.sizes(n.outputs[0]) or ())[2:]) == {Size.of(1)})
     return any(_is_resized(analysis, pool) for pool in whole)
@@ -143,13 +147,20 @@ def _is_resized(analysis: ShapeAnalysis, node: ir.Node) -> bool:
 def _make_adaptive(
     analysis: ShapeAnalysis, rewrite: Rewrite, node: ir.Node, windows: list[Window]
 ) -> None:
-    """Pool to a fixed number of cells. The input must then be a multiple of that number."""
+    """Pool to a fixed number of cells, of which the input must be a multiple.
+
+    At other sizes, `adaptive_avg_pool2d` and a kernel of `size // cells` differ. Only an adaptive
+    pool of the same map shows which the source has.
+    """
     shape = analysis.sizes(node.inputs[0]) or ()
     cells = [window.dim.traced // window.stride for window in windows]
     blocks: list[Size | int] = list(shape[:2])
     for size, count in zip(shape[2:], cells, strict=True):
         blocks += [count, size // count]
-    rewrite.use(PoolToCells, node, blocks)
+    if node.op_type == "AveragePool" and _is_beside_an_adaptive(analysis, node):
+        rewrite.edit(node).results[0] = gathered_pool.averaged(ref(node.inputs[0]), cells)
+    else:
+        rewrite.use(PoolToCells, node, blocks)
     kernel = listed(window.stride for window in windows)
     rewrite.found("adaptive-pool", node, "an adaptive pool became a kernel", kernel, listed(cells))
 

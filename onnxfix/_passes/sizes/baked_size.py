@@ -75,7 +75,7 @@ def plan(context: Context) -> Rewrite:
             rewrite.found("baked-size", node, "the number of trips is baked", count.traced, count)
             for owner, index in loop.bounds:
                 stored = analysis.operand(owner, index).value
-                rewrite.edit(owner).operands[index] = _shaped_like(count, stored)
+                rewrite.edit(owner).operands[index] = shaped_like(count, stored)
     for node, fact in analysis.facts(FullLengths).items():
         _recount(rewrite, analysis, node, fact)
     for node in context.nodes("RandomNormal", "RandomUniform"):
@@ -113,7 +113,7 @@ def resize(
         return
     value = analysis.operand(node, index).value
     if node.op_type in SCALAR_OPERANDS:
-        new.operands[index] = _shaped_like(required[0], value)
+        new.operands[index] = shaped_like(required[0], value)
     else:
         dtype = value.dtype if value is not None and node.op_type == "Slice" else np.int64
         new.operands[index] = cast(sizes(required), np.int64, dtype)
@@ -124,7 +124,7 @@ def _recount(rewrite: Rewrite, analysis: ShapeAnalysis, node: ir.Node, fact: Ful
     for index, offset in fact.offsets.items():
         value = analysis.operand(node, index).value
         assert value is not None
-        new = _shaped_like(total + offset, value)
+        new = shaped_like(total + offset, value)
         if by_row := rows.number is None and index in fact.by_row:
             new = call("Expand", new, sizes([rows]))
         elif value.size > 1:
@@ -140,7 +140,7 @@ def resize_random(rewrite: Rewrite, node: ir.Node, shape: Sequence[Size]) -> Non
     rewrite.found("baked-size", node, "the shape is baked", after=listed(shape))
 
 
-def _shaped_like(size: Size, value: np.ndarray | None) -> Expr:
+def shaped_like(size: Size, value: np.ndarray | None) -> Expr:
     """`size` with the type and rank of the one-element constant that it replaces."""
     if value is None:
         return scalar(size)

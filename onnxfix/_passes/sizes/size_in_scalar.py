@@ -11,23 +11,45 @@ import itertools
 from dataclasses import replace
 
 from onnxfix._passes.base import Context, Pass
-from onnxfix._passes.sizes.scalars import grids, loose, marks, steps
+from onnxfix._passes.sizes.baked_size import shaped_like
+from onnxfix._passes.sizes.scalars import arithmetic, grids, loose, marks, steps
 from onnxfix._passes.sizes.scalars.forms import Match, is_uniform
 from onnxfix._results import listed
 from onnxfix._rewrite.edits import Rewrite
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.facts import TripCount
 from onnxfix._shapes.guesses import Choices, other_roundings
+from onnxfix._shapes.site import Site
 from onnxfix._sizes.algebra import Size
 
-CODE, FIXED = "size-in-scalar", "fixed"
+CODE, FIXED, LENGTH = "size-in-scalar", "fixed", "length"
+
+
+def recognise(op: Site) -> bool:
+    """Follow a size that was folded into a computation on shapes."""
+    if (whole := arithmetic.whole_axis(op)) is None:
+        return arithmetic.add_to_a_count(op)
+    if not arithmetic.is_shown(op, whole.size):
+        message = f"{op.node.op_type} computes a shape from {whole.traced}, the length of an axis"
+        options = {LENGTH: whole.size, FIXED: Size.of(whole.traced)}
+        if op.choices.ask(CODE, op.node, message, options, default=LENGTH) == FIXED:
+            return False
+    arithmetic.compute_with(op, whole)
+    return True
 
 
 def plan(context: Context) -> Rewrite:
     rewrite, analysis = Rewrite(), context.analysis
+    for node, fact in analysis.facts(arithmetic.FoldedSize).items():
+        if (size := analysis.solver.size(fact.size)).number is None:
+            stored = analysis.operand(node, fact.index).value
+            rewrite.edit(node).operands[fact.index] = shaped_like(size, stored)
+            rewrite.explained.add((node, fact.index))
+            rewrite.found(CODE, node, "a scalar holds the traced size", size.traced, size)
     loops = analysis.facts(TripCount).values()
     growing = (loop for loop in loops if analysis.solver.size(loop.trips.size).number is None)
     seen = {bound for loop in growing for bound in loop.bounds}  # an earlier pass rewrites those
+    seen |= rewrite.explained
     # The strongest evidence comes first.
     ramps = {node: own for earlier in context.earlier for node, own in earlier.ramps.items()}
     strong = grids.find(analysis), marks.find(analysis, ramps, rewrite.edits), steps.find(analysis)
@@ -93,4 +115,4 @@ def _ask(choices: Choices, match: Match, shown: str) -> str:
     return choice
 
 
-PASS = Pass(CODE, plan)
+PASS = Pass(CODE, plan, recognise=recognise)

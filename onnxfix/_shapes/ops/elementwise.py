@@ -110,6 +110,28 @@ def quantized_binary(op: Site) -> None:
     op.output(broadcast(op, [0, 3]))
 
 
+@rule("QLinearWhere", domain="com.microsoft")
+def quantized_where(op: Site) -> None:
+    op.output(broadcast(op, [0, 1, 4]))
+
+
+@rule("SwiGLU GeGLU")
+def gated(op: Site) -> None:
+    op.output(op.lane((0, axis), (1, axis)) for axis in range(len(op.shape(0))))
+
+
+@rule("BiasAdd", domain="com.microsoft")
+def bias_add(op: Site) -> None:
+    *_, channels = shape = op.shape(0)
+    op.output([*(op.lane((0, a), (2, a)) for a in range(len(shape) - 1)), channels])
+
+
+@rule("BiasSplitGelu", domain="com.microsoft")
+def bias_split_gelu(op: Site) -> None:
+    *_, channels = shape = op.shape(0)
+    op.output([*op.along(0, skip=[len(shape) - 1])[:-1], channels.size // 2])
+
+
 @rule(*BROADCASTING)
 def elementwise(op: Site) -> None:
     op.output(broadcast(op, op.present()))

@@ -63,15 +63,17 @@ def _masked_rows(op: Site, members: list[int], mask: int, queries: Dim, total: D
     return rows
 
 
-@rule("EmbedLayerNormalization", domain="com.microsoft")
+@rule("EmbedLayerNormalization QEmbedLayerNormalization", domain="com.microsoft")
 def embed_layer_normalization(op: Site) -> None:
     tables = {0: 2, 1: 4, 8: 3}  # the operand that each kind of id is looked up in
-    members = [index for index in (0, 1, 7, 8) if op.has(index)]
+    if op.node.op_type.startswith("Q"):  # it has scales in place of the positions
+        del tables[8]
+    members = [index for index in (*tables, 7) if op.has(index)]
     rows = op.lane(*((index, 0) for index in members), broadcasts=[8])
     steps = functools.reduce(op.equal, (op.shape(index)[1] for index in members))
     for index in (index for index in tables if op.has(index)):
         op.indexes(index, op.weights(tables[index])[0])
-    peak = op.tensor(8).peak if op.has(8) else steps.size - 1
+    peak = op.tensor(8).peak if 8 in members else steps.size - 1
     if peak is not None:
         op.at_least(op.weights(3)[0].size, peak + 1)
     width = op.weights(2)[1]

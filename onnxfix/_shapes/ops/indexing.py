@@ -20,7 +20,7 @@ from onnxfix._shapes.registry import lifts, rule
 from onnxfix._shapes.roles import listed_axes
 from onnxfix._shapes.site import Site, Turn, UnderivableError
 from onnxfix._sizes.algebra import Kind, Size, product
-from onnxfix._sizes.dims import Dim
+from onnxfix._sizes.dims import Dim, merged
 
 
 def _indexed(op: Site, dim: Dim, component: int | None = None) -> None:
@@ -63,6 +63,10 @@ def _settle_cover(op: Site, dim: Dim, component: int | None) -> None:
         return
     table = table if component is None else table[..., component]
     counts = op.shape(1)[: table.ndim]
+    for axis, count in enumerate(counts if size.has(Kind.FREE) else ()):
+        if count.size.has(Kind.MAYBE_BAKED) and (times := _repeats(table, axis, size.traced)):
+            op.equal(count, merged([dim, Dim.of(times)]))
+            return
     if scatters := op.node.op_type.startswith("Scatter"):  # frames may be laid end to end
         counts = tuple(leaf for dim in counts for leaf in dim.factors or (dim,))
         table = table.reshape([count.traced for count in counts])
@@ -82,6 +86,14 @@ def _settle_cover(op: Site, dim: Dim, component: int | None) -> None:
         first = int(table.max()) - (count.traced - 1) * step
         if 0 <= table.min() < step and table.max() + step >= size.traced:
             op.equal(count, dim if (first, step) == (0, 1) else (size - first - 1) // step + 1)
+
+
+def _repeats(table: np.ndarray, axis: int, length: int) -> int:
+    """Return 2 for indices that run 0, 0, 1, 1, ... through `length`, and 0 for no such pattern."""
+    times, rest = divmod(table.shape[axis], length)
+    if rest or times < 2 or length < 2:
+        return 0
+    return times * bool((np.moveaxis(table, axis, -1) == np.arange(length).repeat(times)).all())
 
 
 @rule("Gather")

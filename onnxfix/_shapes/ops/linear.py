@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from string import ascii_letters
 
 import numpy as np
@@ -215,6 +216,27 @@ def mixture_of_experts(op: Site) -> None:
 def lift_mixture_of_experts(lift: Lift) -> None:
     lift.edit.operands |= {index: lift.merged(index) for index in (0, 1)}
     lift.edit.results[0] = reshape(Result(), [lift.batch, *lift.result])
+
+
+@rule("GroupedMatMul")
+def grouped_matmul(op: Site) -> None:
+    groups, *matrix = op.weights(1)
+    inner, width = matrix[::-1] if op.attr("transB", 0) else matrix
+    op.across([op.equal(op.shape(0)[1], inner)], How.DOT)
+    op.indexes(2, groups)
+    op.output([op.lane((0, 0), (2, 0)), op.shape(2)[1], width])
+
+
+@rule("LinearAttention")
+def linear_attention(op: Site) -> None:
+    rows = op.lane(*((index, 0) for index in op.present()))
+    steps = functools.reduce(op.equal, (op.shape(i)[1] for i in op.present() if i != 3))
+    op.across([steps])
+    heads = op.attr("v_num_heads") or op.attr("kv_num_heads")
+    state = [heads, op.shape(1)[2].size // op.attr("kv_num_heads"), op.shape(2)[2].size // heads]
+    op.output([rows, steps, state[2] * (op.attr("v_num_heads") or op.attr("q_num_heads"))])
+    op.output([rows, *state], 1)
+    op.output([rows, steps, *state], 2)
 
 
 @rule("LSTM GRU RNN")

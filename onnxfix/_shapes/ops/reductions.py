@@ -114,6 +114,11 @@ def lift_cumulative(lift: Lift) -> None:
     lift.edit.operands[1] = scalar(shifted(lift.ints(1, ""))[0])
 
 
+@rule("LogCumSumExp")
+def cumulative_by_attribute(op: Site) -> None:
+    op.output(_within(op, [op.axis(op.attr("axis", 0), len(op.shape(0)))], How.POSITION))
+
+
 @rule("TopK")
 def top_k(op: Site) -> None:
     shape, (count,) = op.shape(0), op.entries(1, "k")
@@ -191,3 +196,12 @@ def instance_normalization(op: Site) -> None:
 @rule("GroupNorm", domain="com.microsoft")
 def per_sample(op: Site) -> None:
     op.output(_within(op, range(1, len(op.shape(0)))))
+
+
+@rule("SkipGroupNorm", domain="com.microsoft")
+def skip_group_norm(op: Site) -> None:
+    within = op.shape(0)[1:]
+    op.across(within)
+    rows = op.lane((0, 0), (3, 0))
+    for index in (0, 1):
+        op.output([rows, *within], index)

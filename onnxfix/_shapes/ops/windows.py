@@ -114,6 +114,32 @@ def conv(op: Site) -> None:
     op.output([op.lane((0, 0), *residual), kernel[0], *(slide(op, w) for w in windows)])
 
 
+@rule("QLinearConv NhwcConv NhwcMaxPool", domain="com.microsoft")
+def channels_last(op: Site) -> None:
+    """The input is `[N, H, W, C]`. NhwcConv has its kernel in that order too."""
+    kind = op.node.op_type
+    if kind == "QLinearConv" and not op.attr("channels_last", 0):
+        return conv(op)
+    _, *dims, channels = op.shape(0)
+    kernel = op.attr("kernel_shape")
+    if kind != "NhwcMaxPool":
+        features, *rest = kernel_of(op)
+        op.equal(channels, rest.pop(-1 if kind == "NhwcConv" else 0).size * op.attr("group", 1))
+        channels, kernel = features, [dim.size for dim in rest]
+    lengths = [slide(op, window) for window in windows_along(op, dims, kernel)]
+    op.output([op.lane((0, 0)), *lengths, channels])
+    return None
+
+
+@rule("CausalConvWithState")
+def causal_conv(op: Site) -> None:
+    _, channels, length = op.shape(0)
+    rows = op.lane((0, 0), *([(3, 0)] if op.has(3) else []))
+    op.across([length], How.WINDOW)
+    op.output([rows, channels, length])
+    op.output([rows, channels, (op.weights(1)[2].size - 1) * op.attr("dilation", 1)], 1)
+
+
 @rule("DeformConv")
 def deform_conv(op: Site) -> None:
     windows, kernel = windows_of(op), kernel_of(op)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -21,8 +22,9 @@ from onnxfix._passes.batch import own_scale
 from onnxfix._shapes import roles
 from onnxfix._shapes.analysis import How, Origin
 from onnxfix._shapes.facts import EndsThenStarts
+from onnxfix._sizes.algebra import Kind, Size
 from onnxfix._verify import ties
-from onnxfix._verify.compare import Difference, Tolerance, varies, worst
+from onnxfix._verify.compare import Difference, Tolerance, largest_gap, varies, worst
 from onnxfix._verify.diverge import first_divergence
 from onnxfix._verify.evidence import Comparison, OracleKind
 from onnxfix._verify.feeds import scaled, signals
@@ -43,7 +45,7 @@ def compare(validation: Validation, runs: list[Run]) -> list[Comparison]:
     batch = validation.request.batch
     if batch not in validation.limits:
         return []
-    if (meeting := coupling.how_rows_meet(validation, batch or "")) is None:
+    if (meeting := coupling.how_rows_meet(validation, batch or "", runs)) is None:
         return []
     check = _Check(validation, batch or "", meeting)
     if How.MEAN in meeting:
@@ -60,6 +62,10 @@ def compare(validation: Validation, runs: list[Run]) -> list[Comparison]:
         if not check.suits_original(run):
             check.at(run)
     return found
+
+
+def _is_derived(size: Size) -> bool:
+    return not size.has(Kind.OPAQUE, Kind.DATA)
 
 
 def _has_bare_squeeze(model: ir.Model) -> bool:
@@ -176,7 +182,7 @@ class _Check:
         if not candidate.trusted:
             return []
         if (node := candidate.first_constant_index) is not None:
-            doubt = f"{label(node)} picks rows by number, which no data can clear"
+            doubt = f"{label(node)} picks samples by number, which no data can clear"
         # With no traced size on record, the model is held against itself, at two sizes.
         counts = [count] if self.axis.traced else [self.group, count]
         counts = [] if count == self.group else counts
@@ -240,6 +246,8 @@ class _Check:
             )
         ):
             found = self._difference(got, layout, tied, self.lenient)
+        if found and found.certain and not self.shifting:
+            found = self._beyond_rounding(found, rows, run, batch, got, layout, shares)
         if found is None and self.shifting and not self.meeting:
             # Copies of one row share their scale with nothing else.
             copies = validation.run(rows.pick(feed, count, [0] * count))
@@ -249,6 +257,35 @@ class _Check:
         empty = validation.has_empty_output(got)
         told = frozenset() if empty else self._discriminating(rows, feed, count, layout, answers)
         return _Outcome(layout, batch, shares, found, told, empty)
+
+    def _beyond_rounding(
+        self,
+        found: Difference,
+        rows: Rows,
+        run: Run,
+        batch: Feed,
+        got: Outputs,
+        layout: _Layout,
+        shares: list[ties.Share],
+    ) -> Difference | None:
+        """Return what is left of a difference where the original magnifies rounding errors.
+
+        The runtime's kernels may round otherwise in a batch, and otherwise again once optimised.
+        """
+        runner = self.validation.runner
+        plain, optimized = (
+            [runner.run(rows.staged, share.feed, on) for share in shares] for on in (False, True)
+        )
+        pairs = list(zip(itertools.chain(*optimized), itertools.chain(*plain), strict=True))
+        if not any(self.tolerance.difference(*pair) for pair in pairs):
+            return found
+        together = runner.run(self.validation.staged, batch, True)
+        if self._difference(together, layout, optimized, self.tolerance) is None:
+            return None
+        slack = replace(self.tolerance, atol=4 * max(largest_gap(*pair) for pair in pairs))
+        is_within = self._difference(got, layout, plain, slack) is None
+        is_noise = is_within and not coupling.samples_mix(self.validation, run.sizes, batch)
+        return replace(found, certain=not is_noise)
 
     def _discriminating(
         self, rows: Rows, feed: Feed, count: int, layout: _Layout, answers: list[Outputs]
@@ -300,7 +337,7 @@ class _Check:
                     return Difference(f"the row index of {value.name!r} is wrong")
             elif analysis.tensors[value].origin is Origin.SHAPES and axis is None:
                 continue  # it tells a shape
-            elif sizes is None:
+            elif sizes is None or (axis is None and not all(map(_is_derived, sizes))):
                 grown = zip(np.shape(got[index]), np.shape(parts[0].output), strict=False)
                 axis = next((a for a, (m, n) in enumerate(grown) if m != n), None)
             difference = mismatch(got[index], parts, layout.order, axis, tolerance.of(value.name))
@@ -316,15 +353,16 @@ class _Check:
         candidate, count = self.validation.candidate, run.sizes[self.batch]
         as_declared = not candidate.edited and self.axis.declared
         may_couple = candidate.unbatched is None and self.suits_original(run)
+        is_mixed = coupling.samples_mix(self.validation, run.sizes, outcome.feed)
+        doubt = coupling.MIXED if is_mixed else f"a sample's output is not what it is alone ({why})"
         if as_declared or (may_couple and self._original_couples(rows, outcome)):
-            doubt = "a row's answer depends on the other rows or on its place"
             return [
                 Comparison(
                     OracleKind.ROWS, self.source, {self.batch: count}, frozenset(), doubt, True
                 )
             ]
         node = node or self._divergence(rows, run, outcome, sparse=False)
-        raise self.validation.refusal(node, run.sizes, f"rows mix or change here: {why}")
+        raise self.validation.refusal(node, run.sizes, f"{doubt}, from this node on")
 
     def _original_couples(self, rows: Rows, outcome: _Outcome) -> bool:
         """Whether the original's own rows break the rule that the candidate was held to."""

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import onnxfix
+from tests.exports.test_several import learn
 from tests.helpers import (
     assert_answers,
     assert_repaired,
@@ -141,3 +142,44 @@ def test_a_mixture_of_experts_gets_a_batch(tokens):
     fixed = onnxfix.repair(model, shapes={"x": {0: "batch"}})
     assert "Loop" not in operators(fixed)
     assert_rows(fixed, model)
+
+
+@pytest.mark.parametrize("times", [2, 3])
+def test_a_gather_by_repeated_indices_is_an_upsampling(times):
+    def build(batch=1, seq=12):
+        return graph([batch, seq, 2], "y = Gather<axis=1>(x, at)", at=np.arange(seq).repeat(times))
+
+    assert_repaired(build)
+
+
+def nearest_table(seq=12):
+    rows = (np.arange(seq, dtype="f") * np.float32(5 / seq)).astype(int)
+    return graph([1, seq, 4], "y = Add(x, table)", table=weights(5, 4)[rows])
+
+
+def test_a_table_whose_rows_repeat_may_have_been_resized_along_time():
+    assert refusal(nearest_table, batch="none")[0].code == "position-grid"
+    assert_repaired(nearest_table, assume={"position-grid": "nearest"})
+    assert "folded-constant" in codes(learn(nearest_table)[1])
+
+
+@pytest.mark.parametrize(
+    ("body", "stored"),
+    [
+        ('p = GlobalMaxPool(x)  y = Resize(p, "", "", to)', lambda seq: {"to": [1, 2, seq]}),
+        ("p = GlobalMaxPool(x)  y = Expand(p, to)", lambda seq: {"to": [1, 2, seq]}),
+        ("y = Gather<axis=2>(x, at)", lambda seq: {"at": np.arange(seq)}),
+    ],
+)
+def test_an_output_that_is_declared_as_long_as_the_input_is_made_so(body, stored):
+    fixed, x = (
+        onnxfix.repair(graph([1, 2, "seq"], body, "float[1,2,seq] y", **stored(12))),
+        {"x": weights(1, 2, 17)},
+    )
+    assert_answers(fixed, x, run(graph([1, 2, 17], body, **stored(17)), x))
+
+
+def test_the_width_of_a_layer_is_not_the_length_that_an_output_is_declared_with():
+    body = "p = ReduceMean<keepdims=0>(x, one)  y = MatMul(p, w)"
+    model = graph([1, "seq", 4], body, "float[1,seq] y", one=[1], w=weights(4, 12))
+    assert codes(onnxfix.repair_with_report(model)[1]) == {"stale-annotation"}

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix._passes.sizes.formulas.lines import Axes
-from onnxfix._rewrite.expr import Expr, call, cast, const, reshape, sizes
+from onnxfix._rewrite.expr import Expr, arange, call, cast, const, reshape, scalar, sizes
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.guesses import Choices
 
@@ -27,6 +27,7 @@ INTERPOLATIONS: dict[str, dict[str, Any]] = {
         "exclude_outside": 1,
     },
     "bilinear-antialias": {"mode": "linear", "antialias": 1, "exclude_outside": 1},
+    "nearest": {"mode": "nearest"},
 }
 
 
@@ -52,6 +53,8 @@ def ask(choices: Choices, node: ir.Node, axes: Axes) -> str:
 
 def resized(grid: np.ndarray, axes: Axes, attributes: Mapping[str, Any]) -> Expr:
     """`grid` with one or two of its axes resized to `axes`."""
+    if attributes["mode"] == "nearest":
+        return _nearest(grid, axes)
     order: Sequence[int] = [axis for axis in range(grid.ndim) if axis not in axes] + list(axes)
     planes = [1, -1, *[1] * (2 - len(axes))]
     maps = grid.transpose(order).reshape([*planes, *(grid.shape[axis] for axis in axes)])
@@ -64,3 +67,24 @@ def resized(grid: np.ndarray, axes: Axes, attributes: Mapping[str, Any]) -> Expr
         expr = call("Clip", call("Round", expr), *bounds)
     expr = reshape(cast(expr, np.float32, grid.dtype), (axes.get(a, grid.shape[a]) for a in order))
     return call("Transpose", expr, perm=np.argsort(order).tolist())
+
+
+def learned_rows(grid: np.ndarray, axis: int) -> np.ndarray:
+    """Return the grid without the copies that enlarging it by `nearest` has made along an axis."""
+    rows = np.moveaxis(grid, axis, 0).reshape(length := grid.shape[axis], -1)
+    is_new = np.append(True, (rows[1:] != rows[:-1]).any(axis=1))
+    sources = np.arange(length, dtype=np.float32) * np.float32(is_new.sum() / length)
+    fits = np.array_equal(np.cumsum(is_new) - 1, sources.astype(np.int64))
+    return grid.compress(is_new, axis) if fits else grid
+
+
+def _nearest(grid: np.ndarray, axes: Axes) -> Expr:
+    """Resize divides where torch multiplies, and so picks another row now and then."""
+    for axis in axes:
+        grid = learned_rows(grid, axis)
+    expr: Expr = const(grid)
+    for axis, size in axes.items():
+        step = call("Div", const(grid.shape[axis], np.float32), scalar(size, np.float32))
+        sources = call("Mul", cast(arange(size), np.int64, np.float32), step)
+        expr = call("Gather", expr, cast(sources, np.float32, np.int64), axis=axis)
+    return expr

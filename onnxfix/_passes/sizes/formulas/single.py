@@ -84,17 +84,19 @@ def _by_parts(constant: Constant, axis: int) -> Fit:
 
 
 def _learned_grid(constant: Constant) -> Fit | None:
-    """With one free axis it may as well be a table by position, so there the user must say so."""
+    """With one free axis it may as well be a table by position, unless its rows are repeated."""
     grid, axes, node, choices = constant.grid, constant.axes, constant.node, constant.choices
     if constant.is_checked or constant.varies_by_sample or any(d.parts for d in constant.leaves):
         return None
     is_added = node.op_type in ("Add", "Sum", "Concat") and grid.dtype.kind == "f"
     is_added |= constant.scale is not None and grid.dtype.kind in "iu"
     has_only_channels = sum(count > 1 for count in grid.shape) <= 3
-    is_meant = len(axes) == 2 or choices.answer(position_grid.CODE, node, position_grid.TOPIC)
+    is_stated = choices.answer(position_grid.CODE, node, position_grid.TOPIC)
+    is_enlarged = any(position_grid.learned_rows(grid, a).shape != grid.shape for a in axes)
+    is_meant = len(axes) == 2 or is_stated or is_enlarged
     if not (is_added and has_only_channels and is_meant) or len(np.unique(grid)) < 3:
         return None
-    if not position_grid.spans_a_map(constant.analysis, axes):
+    if not position_grid.spans_a_map(constant.analysis, axes, rank=2 if len(axes) == 1 else 3):
         return None
     how = position_grid.INTERPOLATIONS[position_grid.ask(choices, node, axes)]
     if choices.is_open(node, position_grid.TOPIC):

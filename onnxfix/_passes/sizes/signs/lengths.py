@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxfix._passes.sizes import unrolled_frames
 from onnxfix._passes.sizes.signs.sign import Sign
+from onnxfix._shapes import roles
 from onnxfix._shapes.analysis import How, Origin, ShapeAnalysis, Tensor
 from onnxfix._shapes.indices import fixed_picks
 from onnxfix._shapes.priors import NEAR, SMALL
@@ -21,6 +22,7 @@ SCALINGS = (("Div", 0), ("Mul", 0), ("Mul", 1))
 def find(analysis: ShapeAnalysis, required: frozenset[str]) -> Iterator[Sign]:
     """`required` has the outputs whose shapes the user gave."""
     yield from _trimmed_outputs(analysis, required)
+    yield from _constant_outputs(analysis)
     yield from _frames(analysis)
     yield from _numbered_steps(analysis)
     yield from _views(analysis)
@@ -47,6 +49,27 @@ def _trimmed_outputs(analysis: ShapeAnalysis, required: frozenset[str]) -> Itera
                 message = f"{value.name!r} should be as long as {wanted}, and is cut to {most}"
                 yield Sign(node, wanted, most, message, sure, value.name)
                 break
+
+
+def _constant_outputs(analysis: ShapeAnalysis) -> Iterator[Sign]:
+    """An output is declared as long as an input, and a node gives it a length of its own."""
+    for value, axis, wanted in analysis.output_demands():
+        count = (analysis.sizes(value) or ())[axis].number or 0
+        if count > 1 and wanted.symbol and wanted != analysis.reading.batch:
+            node = roles.axis_origin(analysis, value, axis)
+            if node is not None and _spells_out(analysis, node, count):
+                message = f"{value.name!r} should be as long as {wanted}, and is always {count}"
+                yield Sign(node, wanted, count, message, True, value.name)
+
+
+def _spells_out(analysis: ShapeAnalysis, node: ir.Node, count: int) -> bool:
+    """Whether a node is told this length. That of a layer, or of learned tokens, is their own."""
+    if node.op_type == "Gather":
+        picks = analysis.operand(node, 1).value
+        is_counted = picks is not None and np.array_equal(picks.ravel(), np.arange(count))
+        return is_counted and analysis.operand(node, 0).origin is Origin.DATA
+    is_new = count not in (analysis.sizes(next(iter(node.inputs), None)) or ())
+    return is_new and node.op_type in ("Resize", "Expand", "Tile", "ConstantOfShape")
 
 
 def _frames(analysis: ShapeAnalysis) -> Iterator[Sign]:

@@ -1,18 +1,22 @@
-"""Make a family's module small, with random weights under which every branch shows."""
+"""PyTorch. A family's module is made small, with random weights under which every branch shows."""
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+import onnx
+import onnxslim
 import torch
 from torch import nn
 
-from benchmarks.sweep.family import Family, Sizes
+from benchmarks.sweep.family import Family, Feed
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 KEPT = 2  # of a run of like blocks, since blocks often alternate
-VOCABULARY = 100
 
 
 class Exported(nn.Module):
@@ -25,31 +29,42 @@ class Exported(nn.Module):
         return tuple(result) if isinstance(result, tuple | list) else (result,)
 
 
-def make(family: Family) -> nn.Module:
-    torch.manual_seed(0)
-    module = Exported(family.make(), family.call).eval()
-    if family.name.startswith(("timm", "torchvision")):
-        _shorten(module)
-    with torch.no_grad():
-        _randomise(module)
-        _calibrate(module, feed(family, family.traced | {"batch": 4}))
-    return module
+class Source:
+    def __init__(self, family: Family) -> None:
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
+        self._module = module = Exported(family.make(), family.call).eval()
+        if family.name.startswith(("timm", "torchvision")):
+            _shorten(module)
+        with torch.no_grad():
+            _randomise(module)
+            _calibrate(module, _tensors(family.feed({**family.traced, "batch": 4})))
+
+    def answer(self, feed: Feed) -> list[np.ndarray] | None:
+        """Some modules remember sizes, so each call gets a copy."""
+        try:
+            with torch.no_grad():
+                return [out.numpy() for out in copy.deepcopy(self._module)(*_tensors(feed))]
+        except (AssertionError, IndexError, RuntimeError, ValueError):
+            return None
+
+    def export(self, exporter: str, feed: Feed, path: Path) -> None:
+        dynamo = exporter == "torch.export"
+        torch.onnx.export(
+            copy.deepcopy(self._module),
+            _tensors(feed),
+            path,
+            input_names=list(feed),
+            dynamo=dynamo,
+            opset_version=20 if dynamo else 17,
+            external_data=False,
+        )
+        if exporter == "onnxslim":
+            onnx.save(onnxslim.slim(onnx.load(path)), path)
 
 
-def feed(family: Family, sizes: Sizes) -> tuple[torch.Tensor, ...]:
-    generator = torch.Generator().manual_seed(sum(sizes.values()))
-    tensors = []
-    for spec in family.inputs.values():
-        shape = [sizes[dim] if isinstance(dim, str) else dim for dim in spec.dims]
-        if spec.values == "ids":
-            tensors.append(torch.randint(3, VOCABULARY, shape, generator=generator))
-        elif spec.values == "mask":
-            ends = shape[1] - 2 * torch.arange(shape[0])
-            tensors.append((torch.arange(shape[1]) < ends[:, None]).long())
-        else:
-            draw = torch.rand if spec.values == "unit" else torch.randn
-            tensors.append(draw(shape, generator=generator))
-    return tuple(tensors)
+def _tensors(feed: Feed) -> tuple[torch.Tensor, ...]:
+    return tuple(map(torch.tensor, feed.values()))
 
 
 def _shorten(module: nn.Module) -> None:
