@@ -12,7 +12,7 @@ from multiprocessing.reduction import DupFd
 from typing import IO, Any
 from unittest import mock
 
-from onnxfix._verify import runtime
+from onnxfix._verify import child
 
 
 class Forked:
@@ -54,7 +54,7 @@ def _work(*streams: int) -> None:
 
     for standard, number in enumerate(streams):
         os.dup2(number, standard)
-    sys.argv = ["worker", runtime._GREETING]
+    sys.argv = ["worker", child._GREETING]
     worker.main()
 
 
@@ -62,6 +62,6 @@ def fork_runtimes() -> None:
     """From now on in this process, where the system can fork."""
     if "forkserver" in multiprocessing.get_all_start_methods():
         forkserver.set_forkserver_preload([__name__, "onnxfix._verify.worker"])
-        with mock.patch.dict(os.environ, runtime._SETTINGS):
+        with mock.patch.dict(os.environ, child._SETTINGS):
             forkserver.ensure_running()
-        runtime._launch = Forked
+        child._launch = Forked

@@ -8,7 +8,7 @@ from onnxfix._report import RepairError, Report
 from onnxfix._results import Axis, Finding, Limits
 
 if TYPE_CHECKING:
-    from onnxfix._api import diagnose, repair, repair_file, repair_with_report
+    from onnxfix._api import compare, diagnose, repair, repair_file, repair_with_report
 
 __version__ = "0.2.0"
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "OnnxfixError",
     "RepairError",
     "Report",
+    "compare",
     "diagnose",
     "repair",
     "repair_file",

@@ -56,43 +56,32 @@ def repair_with_report(model: Any, **options: Unpack[Keywords]) -> tuple[Any, Re
 
 def repair_file(source: Path, destination: Path, **options: Unpack[Keywords]) -> Report:
     """Repair a file of any size. `destination` is written whole or not at all."""
-    return write_repair(source, destination, Options.of(options))
-
-
-def diagnose(model: Any, **options: Unpack[Keywords]) -> Report:
-    """Report every fault of `model`, and change nothing. Faults are no error here."""
-    return check(model, Options.of(options))
-
-
-def write_repair(
-    source: Path,
-    destination: Path,
-    options: Options,
-    progress: _driver.Progress = _driver.quiet,
-    report_path: Path | None = None,
-) -> Report:
     if not isinstance(destination, str | os.PathLike):
         raise InputError(f"the destination must be a path, not {type(destination).__name__}")
-    outputs = _driver.Outputs(destination, report_path)
-    with _driver.attempted(source, options, progress=progress, outputs=outputs) as result:
+    outputs = _driver.Outputs(destination)
+    with _driver.attempted(source, Options.of(options), outputs=outputs) as result:
         _driver.repaired(result)
     return result.report
 
 
-def check(
-    model: Any,
-    options: Options,
-    progress: _driver.Progress = _driver.quiet,
-    report_path: Path | None = None,
-) -> Report:
-    outputs = _driver.Outputs(report=report_path)
-    with _driver.attempted(
-        model, options, check_only=True, progress=progress, outputs=outputs
-    ) as result:
+def diagnose(model: Any, **options: Unpack[Keywords]) -> Report:
+    """Report every fault of `model`, and change nothing. Faults are no error here."""
+    with _driver.attempted(model, Options.of(options), check_only=True) as result:
         return result.report
+
+
+def compare(first: Any, second: Any, **options: Unpack[Keywords]) -> Report:
+    """Report whether two models agree, as they are. A difference is no error, but a fault.
+
+    They are compared at several sizes that both take, or on `inputs`. The fault is at the first
+    node of `first` that differs. The options are `shapes`, `axis`, `ranges`, `batch`, `inputs`,
+    `custom_ops`, `rtol`, `atol` and the budgets.
+    """
+    return _driver.compared([first, second], Options.of(options))
 
 
 if repair.__doc__ is not None:  # it is None under `python -OO`
     repair.__doc__ += "\n    Options:\n" + "".join(
-        f"        {n}: {d.help}\n" for n, d in DECLARED.items()
+        f"        {n}: {d.help}{d.example and f', as in {n}={d.example}'}\n"
+        for n, d in DECLARED.items()
     )

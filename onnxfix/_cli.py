@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import contextlib
 import gc
-import io
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, TextIO
+from typing import Any, NoReturn
 
-from onnxfix import __version__, _flags, _options
+from onnxfix import __version__, _console, _flags, _options
 from onnxfix._errors import InputError, OnnxfixError, OptionError
 from onnxfix._options import DECLARED
 from onnxfix._progress import spinner
-from onnxfix._render import lines, plain
-from onnxfix._report import RepairError, Report
+from onnxfix._render import lines
+from onnxfix._verify import child
 
+USAGE = """\
+onnxfix IN OUT [options]
+       onnxfix --check PATH... [options]
+       onnxfix A --compare B [options]"""
 DESCRIPTION = """\
 Repair an exported ONNX model that does not load, that gives NaN, or that has
 the sizes of the exporter's example baked into its graph.
@@ -31,9 +35,11 @@ examples:
   onnxfix in.onnx out.onnx
   onnxfix in.onnx out.onnx --shape pixels:batch,3,height,width
   onnxfix small.onnx out.onnx --also medium.onnx --also large.onnx
-  onnxfix in.onnx --check
+  onnxfix in.onnx out.onnx --inputs failed.npy
+  onnxfix --check models/
+  onnxfix before.onnx --compare after.onnx
 
-exit status: 0 written (--check: no faults), 1 refused (--check: faults), 2 bad input"""
+exit status: 0 written, no faults or the same; 1 refused, faults or different; 2 bad input"""
 NUMBERS = {"N": int, "X": float, "S": float, "GIB": float}  # by their metavar
 
 
@@ -45,17 +51,18 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="onnxfix",
-        usage="onnxfix IN OUT [options]\n       onnxfix IN --check [options]",
+        usage=USAGE,
         description=DESCRIPTION,
         epilog=EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument(
-        "source", metavar="IN", help="the model; it is never changed, unless it is also OUT"
-    )
-    parser.add_argument(
-        "destination", metavar="OUT", nargs="?", help="where to write the repaired model"
+        "paths",
+        metavar="PATH",
+        nargs="+",
+        help="IN, which is never changed unless it is also OUT; OUT, for the repaired model; "
+        "or the files and folders to check",
     )
     parser.add_argument("--version", action="version", version=f"onnxfix {__version__}")
 
@@ -66,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     }
     add: Callable[..., Any] = groups[_options.WHAT].add_argument
     add("--check", action="store_true", help="report every fault and write no model")
+    add("--compare", metavar="B", help="report whether two models agree, and write no model")
     for name, declared in DECLARED.items():
         if declared.group is not None:
             groups[declared.group].add_argument(_flags.flag_of(name), dest=name, **_settings(name))
@@ -94,17 +102,19 @@ def _settings(name: str) -> dict[str, Any]:
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parser().parse_intermixed_args(_joined(sys.argv[1:] if argv is None else argv))
-        with _interruptible(), _rare_collections():
-            return _run(arguments, _read_options(arguments))
+        options = _read_options(arguments)
+        # ONNX Runtime's process starts while this one imports onnx.
+        with _interruptible(), _rare_collections(), child.kept_warm():
+            return _run(arguments, options)
     except OptionError as error:
         name, problem = error.args
-        _complain(f"error: --{name.replace('_', '-')} {problem}")
+        _console.complain(f"error: {_flags.flag_of(name)} {problem}")
         return 2
     except OnnxfixError as error:
-        _complain(f"error: {error}")
+        _console.complain(f"error: {error}")
         return 2
     except KeyboardInterrupt:
-        _complain("interrupted")
+        _console.complain("interrupted")
         return 130
 
 
@@ -119,25 +129,12 @@ def _joined(words: Sequence[str]) -> list[str]:
     return joined
 
 
-def _complain(message: str) -> None:
-    with _optional(sys.stderr):
-        print(f"onnxfix: {plain(message)}", file=sys.stderr or io.StringIO(), flush=True)
-
-
-@contextlib.contextmanager
-def _optional(stream: TextIO, missed: str = "") -> Iterator[None]:
-    """Text that cannot be written changes no exit status, which says what became of the model."""
-    try:
-        yield
-    except OSError as error:  # Python would flush again on exit, and complain
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        if missed and not isinstance(error, BrokenPipeError):
-            _complain(f"{missed} could not be written: {error.strerror}")
-
-
 def _read_options(arguments: argparse.Namespace) -> _options.Options:
-    if arguments.check == (arguments.destination is not None):
-        raise InputError("give either OUT, to repair the model, or --check (see onnxfix --help)")
+    is_alone = arguments.compare is not None and not arguments.check and len(arguments.paths) == 1
+    if arguments.compare is not None and not (is_alone and arguments.compare):
+        raise InputError("write onnxfix A.onnx --compare B.onnx, with no OUT and no --check")
+    if not (is_alone or arguments.check or len(arguments.paths) == 2):
+        raise InputError("give IN and OUT, to repair a model, or --check (see onnxfix --help)")
     keywords = {name: value for name, value in vars(arguments).items() if name in DECLARED}
     for name, parse in _flags.PARSERS.items():
         keywords[name] = parse(keywords[name] or ())
@@ -161,6 +158,7 @@ def _interruptible() -> Iterator[None]:
 @contextlib.contextmanager
 def _rare_collections() -> Iterator[None]:
     """A graph is many long-lived objects, which the collector would scan again and again."""
+    atexit.register(gc.freeze)  # nor need the interpreter scan them all as it ends
     previous = gc.get_threshold()
     gc.set_threshold(100_000, 10, 10)
     try:
@@ -170,43 +168,26 @@ def _rare_collections() -> Iterator[None]:
 
 
 def _run(arguments: argparse.Namespace, options: _options.Options) -> int:
-    path = None if arguments.report == "-" else arguments.report
+    from onnxfix import _driver, _gate
+
+    paths, is_piped = arguments.paths, arguments.report == "-"
+    if arguments.check and (len(paths) > 1 or os.path.isdir(paths[0])):
+        display = _gate.Display(arguments.quiet, arguments.verbose, arguments.report)
+        return _gate.check_all(paths, options, display)
+    destination = None if arguments.check or arguments.compare else paths[1]
+    outputs = _driver.Outputs(destination, None if is_piped else arguments.report)
     with spinner(not arguments.quiet) as progress:
-        from onnxfix import _api
-
-        try:
-            if arguments.check:
-                report = _api.check(arguments.source, options, progress, path)
-            else:
-                source, destination = arguments.source, arguments.destination
-                report = _api.write_repair(source, destination, options, progress, path)
-        except RepairError as refusal:
-            report = refusal.report
+        if arguments.compare:
+            report = _driver.compared([paths[0], arguments.compare], options, progress, outputs)
+        else:
+            with _driver.attempted(
+                paths[0], options, check_only=arguments.check, progress=progress, outputs=outputs
+            ) as result:
+                report = result.report
     failed = report.outcome in ("refused", "faulty")
-    if arguments.report == "-":
-        with _optional(sys.stdout, "the report"):
-            print(report.to_json(), flush=True)
-    stream = sys.stderr if arguments.report == "-" or report.outcome == "refused" else sys.stdout
-    if stream and (failed or not arguments.quiet):
-        with _optional(stream):
-            _show(report, arguments.verbose, stream)
+    if is_piped:
+        _console.print_json(report.to_json())
+    if failed or not arguments.quiet:
+        stream = sys.stderr if is_piped or report.outcome == "refused" else sys.stdout
+        _console.show(lines(report, arguments.verbose), stream)
     return int(failed)
-
-
-def _raise_broken_pipe() -> None:
-    """rich would exit with status 1, which says that nothing was written."""
-    raise BrokenPipeError
-
-
-def _show(report: Report, verbose: bool, stream: TextIO) -> None:
-    from rich.console import Console
-    from rich.text import Text
-
-    console = Console(file=stream, soft_wrap=True)
-    console.on_broken_pipe = _raise_broken_pipe  # type: ignore[method-assign]
-    for line in lines(report, verbose):
-        safe = (
-            (text.encode(console.encoding, "backslashreplace").decode(console.encoding), s)
-            for text, s in line
-        )
-        console.print(Text.assemble(*safe))

@@ -53,7 +53,12 @@ def unwritten(findings: Iterable[Finding]) -> tuple[Finding, ...]:
 def cleared(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """Return the findings as they stand once true outputs have settled every suspect."""
     return tuple(
-        replace(f, status="note", message=f"{f.message}; true outputs clear it", advice=None)
+        replace(
+            f,
+            status="note",
+            message=f"{f.message}; the true outputs show that it is meant as written",
+            advice=None,
+        )
         if f.status == "suspect"
         else f
         for f in findings

@@ -90,6 +90,13 @@ def parse_assume(text: str) -> tuple[str, str]:
     return name, choice
 
 
+def parse_constant(text: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    if not (name and value):
+        raise InputError(f"--const {text!r}: write NAME=VALUE, such as sr=16000 or state=zeros.npy")
+    return name, value
+
+
 def collect(flag: str, pairs: Iterable[tuple[K, T]]) -> dict[K, T]:
     found: dict[K, T] = {}
     for name, value in pairs:
@@ -99,7 +106,7 @@ def collect(flag: str, pairs: Iterable[tuple[K, T]]) -> dict[K, T]:
 
 
 def flag_of(name: str) -> str:
-    return DECLARED[name].flag or "--" + name.replace("_", "-")
+    return (name in DECLARED and DECLARED[name].flag) or "--" + name.replace("_", "-")
 
 
 # The options that are dicts, each with the function that makes one from the flag's arguments.
@@ -109,6 +116,7 @@ PARSERS: dict[str, Callable[[Iterable[str]], Mapping[str, Any]]] = {
     "ranges": lambda texts: collect("--range", map(parse_range, texts)),
     "traced": lambda texts: collect("--traced", map(parse_traced, texts)),
     "assume": lambda texts: collect("--assume", map(parse_assume, texts)),
+    "constants": lambda texts: collect("--const", map(parse_constant, texts)),
 }
 
 
@@ -133,7 +141,7 @@ def pasteable(**keywords: Any) -> str:
 
 def _words(name: str, value: Any) -> Iterator[str]:
     flag = flag_of(name)
-    if value is True:
+    if isinstance(value, bool):
         yield flag
         return
     if name == "shapes":
@@ -143,6 +151,6 @@ def _words(name: str, value: Any) -> Iterator[str]:
     elif isinstance(value, Mapping):
         texts = [f"{key}={entry}" for key, entry in value.items()]
     else:
-        texts = [value] if isinstance(value, str) else list(map(os.fspath, value))
+        texts = list(map(os.fspath, value)) if isinstance(value, tuple | list) else [str(value)]
     for text in texts:
         yield from [f"{flag}={text}"] if text.startswith("-") else [flag, text]

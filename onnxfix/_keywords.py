@@ -19,6 +19,7 @@ class Keywords(TypedDict, total=False):
     traced: Mapping[str, int] | None
     batch: str | None
     assume: Mapping[str, str] | None
+    constants: Mapping[str, Any] | None
     require: Literal["verified"] | None
     keep_static: bool
     loop_batch: bool
@@ -33,6 +34,7 @@ class Keywords(TypedDict, total=False):
     rtol: float | None
     atol: float | None
     custom_ops: Sequence[str | os.PathLike[str]] | None
+    opset: int | None
     ir_version: int | None
     rules: Any
     max_nodes: int

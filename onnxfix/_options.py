@@ -10,15 +10,22 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Protocol
 
 from onnxfix._budget import Budget
 from onnxfix._errors import InputError, OptionError
 
+
+class SupportsArray(Protocol):
+    """A NumPy array, or a tensor of another library."""
+
+    def __array__(self) -> Any: ...
+
+
 DimSpec = int | str | None  # None, -1 and "?" leave the name of a free axis to onnxfix
 ShapeSpec = Sequence[DimSpec] | Mapping[int, DimSpec]
 Path = str | os.PathLike[str]
-Arrays = Mapping[str, Any] | Path
+Arrays = Mapping[str, Any] | Path | SupportsArray
 Range = tuple[int, int | None]  # None leaves the upper end open
 Reference = Callable[[dict[str, Any]], Any]
 
@@ -48,6 +55,7 @@ class Declaration:
     help: str
     metavar: str | None = None  # None for a switch
     flag: str | None = None  # if it is not the option's own name
+    example: str = ""  # in Python, where the help leaves the form open
 
 
 def _option(default: Any, *declaration: Any, **more: Any) -> Any:
@@ -78,25 +86,52 @@ class Options:
         "the shape an input should accept; each dim a number, a name, -1, 16*h or past+1",
         "NAME:D0,D1,...",
         "--shape",
+        example='{"x": ["batch", 3, "16*h", 224]}',
     )
     axis: Mapping[str, Mapping[int, DimSpec]] = _option(
         {},
         WHAT,
         "set one axis of every input that matches, such as 'past_key_values.*:2=past'",
         "PATTERN:INDEX=DIM",
+        example='{"past.*": {2: "past"}}',
     )
     also: Sequence[Any] = _option(
-        (), WHAT, "another export of the model, at other sizes", "FILE.onnx"
+        (),
+        WHAT,
+        "another export of the model, at other sizes",
+        "FILE.onnx",
+        example='["large.onnx"]',
     )
     ranges: Mapping[str, Range] = _option(
-        {}, WHAT, "the sizes that an axis takes; HI may be left out", "NAME=LO..HI", "--range"
+        {},
+        WHAT,
+        "the sizes that an axis takes; HI may be left out",
+        "NAME=LO..HI",
+        "--range",
+        example='{"seq": (1, None)}',
     )
     traced: Mapping[str, int] = _option(
-        {}, WHAT, "the size at export, if the file does not show it", "NAME=N"
+        {},
+        WHAT,
+        "the size at export, if the file does not show it",
+        "NAME=N",
+        example='{"seq": 128}',
     )
     batch: str | None = _option(None, WHAT, "the axis that is the batch, or none", "NAME")
     assume: Mapping[str, str] = _option(
-        {}, WHAT, "settle a question that the report lists", "ID=CHOICE"
+        {},
+        WHAT,
+        "settle a question that the report lists",
+        "ID=CHOICE",
+        example='{"same-padding": "same"}',
+    )
+    constants: Mapping[str, Any] = _option(
+        {},
+        WHAT,
+        "turn an input into a constant: a number or a .npy file",
+        "NAME=VALUE",
+        "--const",
+        example='{"sr": 16000}',
     )
     keep_static: bool = _option(False, WHAT, "do not free the batch of a static model")
     loop_batch: bool = _option(False, WHAT, "run what cannot be batched, such as NMS, in a Loop")
@@ -106,15 +141,26 @@ class Options:
     triton_config: Path | None = _option(
         None, DEPLOYMENT, "write Triton's model configuration", "FILE.pbtxt"
     )
+    opset: int | None = _option(None, DEPLOYMENT, "the opset of the result", "N")
     ir_version: int | None = _option(
         None, DEPLOYMENT, "lower the IR version, for an older runtime", "N"
     )
-    inputs: Arrays | Sequence[Arrays] = _option((), CHECKS, "an example of real inputs", "FILE.npz")
-    expect: Arrays | Sequence[Arrays] = _option(
-        (), CHECKS, "the true outputs for each example", "FILE.npz"
+    inputs: Arrays | Sequence[Arrays] = _option(
+        (),
+        CHECKS,
+        "real inputs, in .npz or .npy; axes along which they differ are freed",
+        "FILE",
+        example='{"x": array}',
     )
-    reference: Reference | None = _option(None, None, "a function from inputs to true outputs")
-    require: str | None = _option(None, CHECKS, "refuse what would be only inferred", "verified")
+    expect: Arrays | Sequence[Arrays] = _option(
+        (), CHECKS, "the true outputs for each example", "FILE", example='{"y": array}'
+    )
+    reference: Reference | None = _option(
+        None, None, "a function that gives the true outputs for a dict of inputs"
+    )
+    require: str | None = _option(
+        None, CHECKS, "refuse what would be only inferred", "verified", example='"verified"'
+    )
     custom_ops: Sequence[Path] = _option((), CHECKS, "load a library of custom operators", "LIB")
     verify: bool = _option(True, CHECKS, "whether to run the checks", flag="--no-verify")
     rtol: float | None = _option(
@@ -123,11 +169,15 @@ class Options:
     atol: float | None = _option(
         None, CHECKS, "absolute tolerance (rtol times a column's spread)", "X"
     )
-    max_nodes: int = _option(Budget.max_nodes, LIMITS, "nodes in the model", "N")
-    max_depth: int = _option(Budget.max_depth, LIMITS, "nested bodies and functions", "N")
-    max_seconds: float = _option(Budget.max_seconds, LIMITS, "time in all", "S")
-    check_seconds: float = _option(Budget.check_seconds, LIMITS, "time for one run", "S")
-    check_memory: float = _option(Budget.check_memory, LIMITS, "memory for one run", "GIB")
+    max_nodes: int = _option(Budget.max_nodes, LIMITS, "the most nodes that a model may have", "N")
+    max_depth: int = _option(
+        Budget.max_depth, LIMITS, "the deepest nesting of bodies and functions", "N"
+    )
+    max_seconds: float = _option(Budget.max_seconds, LIMITS, "seconds for the whole repair", "S")
+    check_seconds: float = _option(
+        Budget.check_seconds, LIMITS, "seconds for one run of the model", "S"
+    )
+    check_memory: float = _option(Budget.check_memory, LIMITS, "GiB of memory for one run", "GIB")
     html: Path | None = _option(
         None, OUTPUT, "also write the report as a page, with pictures", "FILE.html"
     )
@@ -139,6 +189,9 @@ class Options:
     follows: Mapping[str, str] = field(default_factory=dict)  # axes that are such sums as past+1
     guards: Sequence[Any] = ()  # each a `Guard` that the exporter's assumptions call for
     suggest: bool = True  # whether a refusal looks for flags that would succeed
+    stated_constants: Mapping[str, Any] = field(default_factory=dict)  # before they were read
+    must_take_inputs: bool = False  # the axes are freed for the sake of `inputs`
+    also_name: str | None = None  # what messages call each of `also`, if not by its position
     default_batch: bool = False  # `shapes` is not the user's, so a batch is yet to be freed
 
     @classmethod
@@ -168,7 +221,7 @@ class Options:
         for name, limit in vars(self.budget).items():
             is_positive = isinstance(limit, numbers.Real) and float(limit) > 0
             _check_option(name, is_positive, "must be above 0")
-        for name in ("shapes", "axis", "ranges", "traced", "assume"):
+        for name in ("shapes", "axis", "ranges", "traced", "assume", "constants"):
             _check_option(name, isinstance(getattr(self, name), Mapping), "must be a dict, by name")
         by_index = all(
             isinstance(dims, Mapping) and all(isinstance(index, int) for index in dims)
@@ -191,7 +244,7 @@ class Options:
         _check_option(
             "also", self.verify or not self.also, "runs the exports, so it needs the checks"
         )
-        paired = self.expect == () or self.inputs != ()
+        paired = is_empty(self.expect) or not is_empty(self.inputs)
         _check_option("expect", paired, "needs the inputs it is for")
         _check(self.reference is None or callable(self.reference), "reference must be a function")
         paths = isinstance(self.custom_ops, Sequence) and all(
@@ -204,6 +257,8 @@ class Options:
         version = self.ir_version
         known = version is None or (is_size(version) and version >= 3)
         _check_option("ir_version", known, "starts at 3")
+        known = self.opset is None or (is_size(self.opset) and self.opset >= 7)
+        _check_option("opset", known, "starts at 7, the oldest that ONNX Runtime loads")
 
 
 DECLARED: dict[str, Declaration] = {
@@ -219,6 +274,11 @@ def _check(condition: bool, message: str) -> None:
 def _check_option(name: str, condition: bool, problem: str) -> None:
     if not condition:
         raise OptionError(name, problem)
+
+
+def is_empty(examples: object) -> bool:
+    """Whether `inputs` or `expect` was left out. Either may be an array, which has no truth."""
+    return isinstance(examples, list | tuple) and not examples
 
 
 def is_size(value: object) -> bool:

@@ -16,10 +16,11 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Report(Results):
-    """The result of `repair` or `diagnose`. `str(report)` is the text that the command prints."""
+    """The result of `repair`, `diagnose` or `compare`. `str(report)` is its text."""
 
-    def to_json(self) -> str:
-        return json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=1)
+    def to_json(self, indent: int | None = 1) -> str:
+        """With `indent=None` it is one line."""
+        return json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=indent)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Report:
@@ -38,7 +39,7 @@ class Report(Results):
             raise InputError(f"this is not an onnxfix report: {error!r}") from error
 
     def __str__(self) -> str:
-        return "\n".join("".join(text for text, _ in line) for line in lines(self))
+        return "\n".join("".join(text for text, _ in line) for line in lines(self, for_python=True))
 
 
 class RepairError(OnnxfixError):

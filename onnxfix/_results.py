@@ -106,6 +106,8 @@ class Results:
     keywords: dict[str, Any] = field(default_factory=dict)  # the suggestion, for `repair`
     trtexec: tuple[str, ...] = ()  # its flags for the ranges that were asked for
     attempts: tuple[str, ...] = ()  # what was tried, and how each attempt ended
+    joint_limits: tuple[str, ...] = ()  # on several axes together, such as "past+seq <= 448"
+    model: str | None = None  # the path, in the report of a check
 
     @property
     def faults(self) -> tuple[Finding, ...]:

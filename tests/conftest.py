@@ -3,13 +3,13 @@
 import pytest
 
 from benchmarks._forked import fork_runtimes
-from onnxfix._verify import runtime
+from onnxfix._verify import child
 
-LAUNCH = runtime._launch
+LAUNCH = child._launch
 
 
 @pytest.fixture(autouse=True, scope="module")
 def launcher(request):
-    runtime._launch = LAUNCH
+    child._launch = LAUNCH
     if not request.node.get_closest_marker("launches"):
         fork_runtimes()

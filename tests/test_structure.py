@@ -19,6 +19,7 @@ LAYERS = [
     "_driver",
     "torch",
     "_api",
+    "_gate",
     "_cli",
 ]
 

@@ -1,4 +1,4 @@
-"""Free the batch of one case, and compare the result with the original, row by row."""
+"""Free the batch of one case, and compare the result with the original, sample by sample."""
 
 import contextlib
 from dataclasses import dataclass

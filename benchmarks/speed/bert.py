@@ -1,11 +1,13 @@
-"""Free the batch of a static BERT-base, beside `onnxsim in out 1`."""
+"""Free the batch of a static BERT-base, beside the floor and `onnxsim in out 1`."""
 
+import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from benchmarks._process import ONNXFIX, shape_options
+from benchmarks.speed import floor
 from benchmarks.speed.figures import Figure, alternating, require_right, succeed
 from benchmarks.zoo import catalog
 from benchmarks.zoo.build import build
@@ -27,8 +29,13 @@ def measure(cache: Path, scratch: Path) -> Iterator[Figure]:
     # Memory comes first, so that both timed runs find the model in the page cache.
     ours, theirs = (succeed(command, watch_memory=True) for command in commands)
     require_right(out, *CASE.probes[1].paths(cache))
-    seconds = alternating([(0, command) for command in commands])
-    yield Figure("median wall time, against onnxsim", seconds[0], seconds[1], "s", 0.3)
-    what = "peak sum of {} over all processes, against onnxsim"
-    yield Figure(what.format("PSS"), ours.peak_pss / 1e6, theirs.peak_pss / 1e6, "MB", 0.25)
-    yield Figure(what.format("RSS"), ours.peak_rss / 1e6, theirs.peak_rss / 1e6, "MB")
+    least = [*floor.COMMAND, model, scratch / "copy.onnx"]
+    timed = [(0, commands[0]), (0, least)]
+    yield Figure("BERT-base, against the floor", *alternating(timed, 5), "s", 2.5)
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            yield Figure("the same with one core busy", *alternating(timed), "s")
+        finally:
+            busy.kill()
+    what = "peak sum of PSS over all processes, against onnxsim"
+    yield Figure(what, ours.peak_pss / 1e6, theirs.peak_pss / 1e6, "MB", 0.2)

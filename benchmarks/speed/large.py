@@ -10,6 +10,8 @@ from benchmarks._cache import staged
 from benchmarks._process import ONNXFIX, shape_options
 from benchmarks.speed.figures import Figure, require_right, succeed
 from benchmarks.speed.graphs import Chain
+from onnxfix._budget import Budget
+from onnxfix._files import Document
 
 LAYERS, TOKENS, WIDTH = 36, 8, 4096
 OTHER_TOKENS = (11, 19)  # of further exports, which read the same weight file
@@ -70,7 +72,9 @@ def measure(cache: Path, scratch: Path) -> Iterator[Figure]:
     weights = (folder / WEIGHTS).stat().st_size / 1e6
     what = "peak sum of {} over all processes, against the weights"
     yield Figure(what.format("PSS"), done.peak_pss / 1e6, weights, "MB", 1.5)
-    yield Figure(what.format("RSS"), done.peak_rss / 1e6, weights, "MB")
+    with Document(folder / "model.onnx", Budget()) as document:
+        copied = sum(file.stat().st_size for file in document.scratch.iterdir()) / 1e6
+    yield Figure("scratch disk, against the weights", copied, weights, "MB", 1e-3)
     also = [word for tokens in OTHER_TOKENS for word in ("--also", folder / f"{tokens}.onnx")]
     done = succeed([*ONNXFIX, folder / "model.onnx", moved / "out.onnx", *also], watch_memory=True)
     require_right(moved / "out.onnx", folder / "in.npz", folder / "out.npz")

@@ -1,5 +1,6 @@
-"""Repair a narrow transformer of 2,000 nodes, and one of 20,000."""
+"""Repair narrow transformers of 125, 2,000 and 20,000 nodes, and check 20 of the smallest."""
 
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,11 +9,13 @@ import onnx
 import onnxruntime as ort
 
 from benchmarks._cache import staged
-from benchmarks._process import ONNXFIX, shape_options
-from benchmarks.speed.figures import Figure, require_right, succeed
+from benchmarks._process import ONNXFIX, Command, shape_options
+from benchmarks.speed import floor
+from benchmarks.speed.figures import Figure, alternating, require_right
 from benchmarks.speed.graphs import Chain
 
-BLOCK, SMALL, LARGE = 25, 2_000, 20_000
+BLOCK, TINY, SMALL, LARGE = 25, 125, 2_000, 20_000
+FILES = 20
 TOKENS, HEADS, WIDTH = 12, 4, 32
 
 
@@ -44,7 +47,7 @@ def block(chain: Chain, x: str, rng: np.random.Generator) -> str:
 
 
 def prepare(cache: Path) -> None:
-    for nodes in (BLOCK, SMALL, LARGE):
+    for nodes in (BLOCK, TINY, SMALL, LARGE):
         model, inputs, outputs = _files(cache, nodes)
         if model.exists():
             continue
@@ -63,17 +66,19 @@ def prepare(cache: Path) -> None:
 
 
 def measure(cache: Path, scratch: Path) -> Iterator[Figure]:
-    def seconds(nodes: int, runs: int) -> float:
-        model, inputs, outputs = _files(cache, nodes)
-        out = scratch / model.name
-        command = [*ONNXFIX, model, out, *shape_options({"x": ["batch", TOKENS, WIDTH]})]
-        best = min(succeed(command).seconds for _ in range(runs))
-        require_right(out, inputs, outputs)
-        return best
+    def repair(nodes: int) -> tuple[int, Command]:
+        model, shapes = _files(cache, nodes)[0], shape_options({"x": ["batch", TOKENS, WIDTH]})
+        return 0, [*ONNXFIX, model, scratch / model.name, *shapes]
 
-    fixed, small, large = seconds(BLOCK, 2), seconds(SMALL, 2), seconds(LARGE, 1)
-    yield Figure(f"wall time at {LARGE:,} nodes, against {SMALL:,}", large, small, "s", 12)
-    # Start-up is much of the smaller time, and can hide growth that is worse than linear.
-    if small > fixed:
-        what = f"the same, each less the time at {BLOCK} nodes"
-        yield Figure(what, large - fixed, small - fixed, "s")
+    tiny = _files(cache, TINY)[0]
+    times = alternating([repair(TINY), (0, [*floor.COMMAND, tiny, scratch / "copy.onnx"])], 9)
+    yield Figure(f"{TINY} nodes, against the floor", *times, "s", 1.8)
+    copies = [shutil.copy(tiny, scratch / f"copy{k}.onnx") for k in range(FILES)]
+    times = alternating([(0, [*ONNXFIX, "--check", *some]) for some in (copies, copies[:1])], 5)
+    yield Figure(f"`--check` on {FILES} of those, against one", *times, "s", 6)
+    fixed, small, large = alternating([repair(nodes) for nodes in (BLOCK, SMALL, LARGE)])
+    for nodes in (TINY, SMALL, LARGE):
+        model, *arrays = _files(cache, nodes)
+        require_right(scratch / model.name, *arrays)
+    what = f"{LARGE:,} nodes against {SMALL:,}, each less the time for {BLOCK}"
+    yield Figure(what, large - fixed, small - fixed, "s", 11)

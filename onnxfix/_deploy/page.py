@@ -47,6 +47,7 @@ def _summary(report: Results) -> Iterator[str]:
     for title, values in (("input", report.inputs), ("output", report.outputs)):
         shown = list(values.items())[:LISTED]
         rows += [(title, f"{_tag('code', name)} {_shape(dims)}") for name, dims in shown]
+    rows += [("together", _tag("span", limit)) for limit in report.joint_limits]
     for title, words in (("this succeeds", report.suggestion), ("trtexec", report.trtexec)):
         rows += [(title, _tag("code", shell_words(words), whole=True))] if words else []
     yield "<table>"

@@ -21,7 +21,7 @@ TYPES |= {"BOOL": "BOOL", "STRING": "STRING"}
 def config(model: ir.Model, report: Results) -> str:
     """The model's name is left out, so it is that of its folder."""
     batch = next((axis for axis in report.axes if axis.batch), None)
-    why_not = _obstacle(model, report, batch)
+    why_not = _obstacle(report, batch)
     lines = ['backend: "onnxruntime"']
     if batch is None or why_not:
         lines += [f"# Triton does not batch this model: {why_not}.", "max_batch_size: 0"]
@@ -38,14 +38,12 @@ def config(model: ir.Model, report: Results) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _obstacle(model: ir.Model, report: Results, batch: Axis | None) -> str | None:
+def _obstacle(report: Results, batch: Axis | None) -> str | None:
     if batch is None or batch.limits.min > 1:
         return "it has no batch that takes any size"
     if any(finding.code == "coupled-rows" for finding in report.findings):
-        return "the answer for one row depends on the others"
-    firsts = {
-        (dims_of(value) or (None,))[0] for value in (*real_inputs(model), *model.graph.outputs)
-    }
+        return "each sample's output depends on the rest of the batch"
+    firsts = {(dims or (None,))[0] for dims in (*report.inputs.values(), *report.outputs.values())}
     if batch.limits.max == 1 or (
         any(isinstance(first, int) for first in firsts) and len(firsts) == 1
     ):
@@ -60,6 +58,8 @@ def _fields(value: ir.Value, batched: bool) -> Iterator[str]:
     if value.type.dtype.name not in TYPES or dims is None:
         lack = "of unknown rank" if dims is None else f"of type {value.type.dtype.name}"
         raise InputError(f"Triton takes no tensor {lack}, as {value.name!r} is")
+    if 0 in dims:
+        raise InputError(f"Triton takes no dim of 0, and {value.name!r} is {value.shape}")
     sizes = [dim if isinstance(dim, int) else -1 for dim in dims[batched:]]
     yield f"name: {json.dumps(value.name, ensure_ascii=False)}"
     yield f"data_type: TYPE_{TYPES[value.type.dtype.name]}"

@@ -25,15 +25,15 @@ NAME = "batch"
 def free(search: Search, start: Start, check_only: bool) -> Delivery | Failure | Finding:
     """Free the batch. Nobody asked for that, so a refusal is only a note."""
     if not (requests := list(_candidates(start))):
-        return _stays_fixed(None, "no axis holds independent rows")
+        return _stays_fixed(None, "no axis holds independent samples")
     if check_only:
         message = f"the batch is fixed at {requests[0].sizes[NAME]}"
-        return Finding("fixed-batch", None, "note", message, advice="a repair frees it")
+        return Finding("fixed-batch", None, "note", message, advice="a repair will try to free it")
     result = search.run(start, requests)
     if isinstance(result, Delivery) or isinstance(result.refusal, NoVerdictError | SuspectError):
         return result
     first = result.refusal.findings[0]
-    if "loop_batch" in suggest(search, result):
+    if "loop_batch" in suggest(search, result, lambda keywords: True):
         return _stays_fixed(first.node, first.message, "--loop-batch frees it")
     return _stays_fixed(first.node, first.message, first.advice if first.id else None)
 

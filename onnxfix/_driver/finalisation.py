@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxfix._deploy import trtexec
+from onnxfix._deploy import trtexec, ultralytics
 from onnxfix._driver import followers, merged_axes, metadata
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.search import Delivery
@@ -38,9 +38,9 @@ def pin_axes(delivery: Delivery) -> Delivery:
         dataclasses.replace(a, limits=Limits(pins[a.name], pins[a.name])) if a.name in pins else a
         for a in delivery.grades.axes
     )
-    return dataclasses.replace(
-        delivery, grades=dataclasses.replace(delivery.grades, axes=tuple(axes))
-    )
+    shared = (c for c in delivery.grades.joint_limits if {s.name for s in c.gap.symbols} - {*pins})
+    grades = dataclasses.replace(delivery.grades, axes=tuple(axes), joint_limits=tuple(shared))
+    return dataclasses.replace(delivery, grades=grades)
 
 
 def uncompared(delivery: Delivery) -> list[Finding]:
@@ -92,7 +92,9 @@ def finish(original: ir.Model, start: PassLoop, delivery: Delivery) -> tuple[ir.
         map(functools.partial(_with_range, loop.goal.options.ranges), delivery.grades.axes)
     )
     report = Report("unchanged", tuple(findings), axes, inputs, outputs, passes=tuple(loop.runs))
-    report = dataclasses.replace(report, trtexec=trtexec.flags(loop.goal.request, axes))
+    shared = delivery.grades.joint_limits
+    flags = trtexec.flags(loop.goal.request, axes, shared)
+    report = dataclasses.replace(report, trtexec=flags, joint_limits=tuple(map(str, shared)))
     freed = any(not axis.declared or axis.pin for axis in loop.goal.request.axes.values())
     narrowed = any(
         isinstance(new, int) and not isinstance(old, int)
@@ -102,7 +104,8 @@ def finish(original: ir.Model, start: PassLoop, delivery: Delivery) -> tuple[ir.
     if report.faults or freed or narrowed or edited:
         report = dataclasses.replace(report, outcome="repaired")
     is_new = report.outcome == "repaired" or bool(loop.goal.options.ranges)
-    metadata.record(model, original, axes, is_new)
+    metadata.record(model, original, report, is_new)
+    ultralytics.unname_batch(model)
     return model, report
 
 

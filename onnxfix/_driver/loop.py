@@ -35,7 +35,7 @@ Check = Callable[[ir.Model], Verdict]
 SIZE_PASSES = (*PASSES[Stage.SIZES], *_idioms.PASSES)
 RECOGNISERS = (*_idioms.RECOGNISERS, *(one.recognise for one in SIZE_PASSES if one.recognise))
 MOST_ROUNDS = 256  # of a pass that repeats; a fault that is left then keeps the model from running
-MADE_TO_RUN = "the model as it was made to run"  # in place of an original that gives no outputs
+MADE_TO_RUN = "the model as repaired to load"  # in place of an original that gives no outputs
 
 
 @dataclass(frozen=True)
@@ -144,11 +144,20 @@ class PassLoop:
             self.apply(SIZE_PASSES, request, repairing=True)
             return
         for one in PASSES[stage]:
-            for _ in range(MOST_ROUNDS if one.repeats else 1):
-                before = self.model
-                self.apply([one], request, check=check and functools.partial(check, before))
-                if self.model is before:
-                    break
+            self.repeat(one, request, check)
+
+    def repeat(
+        self,
+        one: Pass,
+        request: Request | None = None,
+        check: Callable[[ir.Model, ir.Model], Verdict] | None = None,
+    ) -> None:
+        """Apply a pass once, or until it changes nothing if it is one that repeats."""
+        for _ in range(MOST_ROUNDS if one.repeats else 1):
+            before = self.model
+            self.apply([one], request, check=check and functools.partial(check, before))
+            if self.model is before:
+                break
 
     def apply(
         self,
@@ -279,9 +288,8 @@ class PassLoop:
         elif self.baseline is None:
             self._waiting.append(step)
         else:
-            # Saved shapes meet the checker after the runs at new sizes, which may withdraw some.
-            verdict = self.baseline.check(self.job, step.after, step.pass_.changes_nodes)
-            _record(self.runs, step, verdict)
+            same_nodes = None if step.pass_.changes_nodes else step.before
+            _record(self.runs, step, self.baseline.check(self.job, step.after, same_nodes))
 
 
 def _record(runs: list[PassRun], step: _Step, verdict: Verdict) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import dataclasses
 import itertools
 import json
@@ -12,20 +11,22 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxfix._deploy import ultralytics
 from onnxfix._graphs import dims_of, real_inputs
-from onnxfix._results import Axis, Dims, Finding
+from onnxfix._results import Finding, Results
 from onnxfix._shapes.request import Request
 
 KEY, VERSION = "onnxfix", 1
 LEAST = 8  # smaller numbers are in any text
 
 
-def record(model: ir.Model, original: ir.Model, axes: tuple[Axis, ...], is_new: bool) -> None:
+def record(model: ir.Model, original: ir.Model, report: Results, is_new: bool) -> None:
     """Leave the limits in the model, for whoever gets it without the report.
 
     What an earlier repair recorded stays where it still holds: the better grade of an axis in a
     model that did not change, and a size that was fixed without being verified.
     """
+    axes = report.axes
     tops, old = _recorded_axes(original), _entries(original)
     entries = {
         axis.name: {"name": axis.name, "evidence": axis.evidence}
@@ -43,7 +44,9 @@ def record(model: ir.Model, original: ir.Model, axes: tuple[Axis, ...], is_new: 
         spelt = _dim_names(original)
         fixed = (n for n, top in tops.items() if n not in spelt and (top == 0 or not is_new))
         entries = {name: old[name] for name in fixed} | entries
-    model.metadata_props[KEY] = json.dumps({"version": VERSION, "axes": list(entries.values())})
+    joint = {"joint_limits": report.joint_limits} if report.joint_limits else {}
+    record = {"version": VERSION, "axes": list(entries.values()), **joint}
+    model.metadata_props[KEY] = json.dumps(record)
 
 
 def _entries(model: ir.Model) -> dict[str, dict[str, Any]]:
@@ -94,7 +97,7 @@ def refresh(original: ir.Model, model: ir.Model) -> Iterator[Finding]:
     pairs = zip(real_inputs(original), real_inputs(model), strict=False)
     shapes = [(dims_of(old) or (), dims_of(new) or ()) for old, new in pairs]
     entries = model.metadata_props
-    known = _ultralytics(entries, *shapes[0]) if shapes else {}
+    known = ultralytics.entries_for(entries, *shapes[0]) if shapes else {}
     for name, text in known.items():
         if text != entries[name]:
             message = f"the entry {name!r} follows the input"
@@ -111,20 +114,3 @@ def refresh(original: ir.Model, model: ir.Model) -> Iterator[Finding]:
             yield Finding(
                 "metadata", None, "note", message, advice="correct it, if it is that size"
             )
-
-
-def _ultralytics(entries: dict[str, str], old: Dims, new: Dims) -> dict[str, str]:
-    if len(new) != 4 or old == new or not {"imgsz", "stride", "batch"} <= entries.keys():
-        return {}
-    cells = new[1:3] if new[3] in (1, 3) else new[2:]
-    values: dict[str, object] = {"batch": new[0]} if isinstance(new[0], int) else {}
-    traced = old[1:3] if new[3] in (1, 3) else old[2:]
-    usual = [n if isinstance(n, int) else was for n, was in zip(cells, traced, strict=True)]
-    values |= {"imgsz": usual} if all(isinstance(n, int) for n in usual) else {}
-    found = {name: str(value) for name, value in values.items()}
-    try:
-        arguments = dict(ast.literal_eval(entries.get("args", "")))
-    except (SyntaxError, TypeError, ValueError):
-        return found
-    values["dynamic"] = not all(isinstance(n, int) for n in cells)
-    return found | {"args": str(arguments | {k: v for k, v in values.items() if k in arguments})}

@@ -11,6 +11,7 @@ from typing import Any
 
 from onnxfix._deploy import page, triton
 from onnxfix._deploy.picture import Pictures
+from onnxfix._driver import constants
 from onnxfix._driver.request import read_request
 from onnxfix._driver.several import Result
 from onnxfix._errors import InputError, OptionError
@@ -32,6 +33,7 @@ class Outputs:
 
     model: Path | None = None
     report: Path | None = None
+    later: Sequence[Path] = ()  # that the caller writes, once it has checked several models
 
     def paths(self, source: Any, options: Options, check_only: bool) -> list[Path]:
         """Return all that are to be written. Only the model may replace an input, its source."""
@@ -52,7 +54,8 @@ class Outputs:
                 raise InputError(
                     f"{os.fspath(path)} is one of the exports, and would be overwritten"
                 )
-        taken = _files(options.inputs, options.expect, options.custom_ops)
+        stored = list(filter(constants.is_file, options.constants.values()))
+        taken = _files(options.inputs, options.expect, options.custom_ops, stored)
         if self.model is not None and os.path.realpath(self.model) in taken:
             raise InputError(
                 f"{os.fspath(self.model)} is one of the inputs, and would be overwritten"
@@ -63,7 +66,7 @@ class Outputs:
             if os.path.realpath(path) in taken:
                 raise OptionError(name, f"would overwrite {os.fspath(path)}")
             taken.add(os.path.realpath(path))
-        return wanted
+        return [*wanted, *self.later]
 
     def write(self, result: Result, options: Options, sources: Sequence[Document]) -> None:
         """Save the model, if there is one. The side files appear only once that has succeeded."""

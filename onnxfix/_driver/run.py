@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -23,14 +24,14 @@ from onnxfix._driver import (
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.request import read_request
 from onnxfix._driver.search import Delivery, Failure, Search, Start
-from onnxfix._driver.suggestion import keywords_for, suggest
+from onnxfix._driver.suggestion import as_called, keywords_for, suggest
 from onnxfix._errors import InputError
 from onnxfix._families import DYNAMIC_QUANTIZERS
 from onnxfix._files import Document
 from onnxfix._findings import NoVerdictError, RefusalError, SuspectError, unwritten
 from onnxfix._flags import pasteable, spell
 from onnxfix._graphs import dims_of, label
-from onnxfix._options import Options, unknown
+from onnxfix._options import Options, is_empty, unknown
 from onnxfix._passes.base import Goal
 from onnxfix._passes.batch import own_scale
 from onnxfix._passes.sizes import dropped_default, same_padding
@@ -48,6 +49,7 @@ from onnxfix._verify.runtime import Runtime
 
 Progress = Callable[[str], None]
 SURELY_LOADED = 10  # every supported runtime takes this IR version
+KEEP_THE_BATCH = "keep the batch at its traced size"
 ABOUT_THE_SOURCE = {
     position_grid.CODE: tuple(position_grid.INTERPOLATIONS),
     same_padding.CODE: same_padding.CHOICES,
@@ -120,8 +122,10 @@ def open_loop(
     request = request or read_request(model, options)
     examples = read_examples(model, request, options)
     libraries = [os.fspath(path) for path in options.custom_ops]
-    with Runtime(document.weights_folder, options.budget, libraries) as runtime:
-        has_truth = options.reference is not None or options.expect != ()
+    with Runtime(
+        document.weights_folder, options.budget, libraries, document.weight_files
+    ) as runtime:
+        has_truth = options.reference is not None or not is_empty(options.expect)
         draw = MEAN if has_truth and not options.sets_noise else OFF_CENTRE
         runner = Runner(document, runtime, coarse_tolerance(model, options), draw)
         newest = runtime.versions()[0] if model.ir_version > SURELY_LOADED else SURELY_LOADED
@@ -170,12 +174,22 @@ def _explained(search: Search, failure: Failure, check_only: bool) -> Report:
         return Report("refused", findings, passes=tuple(failure.loop.runs))
     is_wanted = job.options.suggest and not (check_only or job.exports)
     keywords = (
-        suggest(search, failure) if is_wanted and not isinstance(refusal, NoVerdictError) else {}
+        suggest(search, failure, functools.partial(_succeeds, job.runner.document, search.opened))
+        if is_wanted and not isinstance(refusal, NoVerdictError)
+        else {}
     )
     assumed = (f for f in failure.loop.findings if f.status in ("assumed", "suspect"))
     advice = further_export.advise(refusal.findings, start.survey.request, job)
     report = refused_report(refusal, [*assumed, *start.loop.findings, *advice], keywords)
     return replace(report, passes=tuple(failure.loop.runs))
+
+
+def _succeeds(document: Document, loop: PassLoop, keywords: dict[str, Any]) -> bool:
+    """Whether a new call with these keywords gives a model."""
+    with contextlib.suppress(InputError):
+        options = as_called(loop.goal.options, keywords)
+        return run(document, options, progress=loop.job.on_progress)[0] is not None
+    return False
 
 
 def _delivered(original: ir.Model, delivery: Delivery, notes: list[Finding]) -> Outcome:
@@ -194,11 +208,9 @@ def refused_report(
     refusal: RefusalError, earlier: Sequence[Finding], keywords: dict[str, Any] | None = None
 ) -> Report:
     keywords = keywords or {}
-    loop = "--loop-batch runs the model once for each row" if "loop_batch" in keywords else None
+    loop = "--loop-batch runs the model once for each sample" if "loop_batch" in keywords else None
     advised = (
-        replace(f, advice=f.advice or loop or "keep the batch at its traced size")
-        if f.status == "refused"
-        else f
+        replace(f, advice=f.advice or loop or KEEP_THE_BATCH) if f.status == "refused" else f
         for f in (*refusal.findings, *earlier)
     )
     report = Report("refused", unwritten(advised), passes=refusal.passes)

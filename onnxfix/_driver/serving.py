@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxfix._driver import finalisation
+from onnxfix._driver import finalisation, target_opset
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.merged_axes import ROWS
 from onnxfix._driver.search import Delivery
@@ -34,7 +34,7 @@ def prepare(delivery: Delivery) -> Delivery:
     delivery = finalisation.pin_axes(delivery)
     kinds = {node.op_type for node in loop.model.graph.all_nodes()}
     stages = []
-    if "If" in kinds and (options.portable or not loop.goal.request.axes):
+    if "If" in kinds and (options.portable or options.constants or not loop.goal.request.axes):
         stages.append(Stage.BRANCHES)
     if options.portable and any("Sequence" in kind for kind in kinds):
         stages.append(Stage.SEQUENCES)
@@ -48,6 +48,10 @@ def prepare(delivery: Delivery) -> Delivery:
             loop.model = model
         else:
             finalisation.annotate(loop)
+    if opsets := target_opset.wanted(loop.model, options):
+        _start_checks(delivery)
+        target_opset.convert(loop, opsets)
+        finalisation.annotate(loop)
     loop.findings += _left(loop) if options.portable else ()
     return delivery
 
@@ -108,4 +112,10 @@ def _left(loop: PassLoop) -> Iterator[Finding]:
     for node in loop.model.graph.all_nodes():
         if node.op_type in UNPORTABLE or node.op_type.startswith("Sequence"):
             message = f"{node.op_type} stays, since the data, a free size or an output needs it"
-            yield Finding("not-portable", label(node), "note", message)
+        elif node.op_type == "Resize" and bool(node.attributes.get_int("antialias")):
+            message = "this Resize is antialiased, which TensorRT rejects"
+        elif node.op_type == "Scan" and not node.inputs[node.attributes["num_scan_inputs"].value :]:
+            message = "this Scan has no state, which TensorRT rejects"
+        else:
+            continue
+        yield Finding("not-portable", label(node), "note", message)

@@ -62,10 +62,10 @@ class Export:
         return -list(sizes).count(1), len(self.side.nodes), math.prod(sizes)
 
 
-def name_of(source: Any, position: int) -> str:
+def name_of(source: Any, position: int, others: str | None) -> str:
     if isinstance(source, str | os.PathLike):
         return os.fspath(source)
-    return f"also[{position - 1}]" if position else "the first export"
+    return (others or f"also[{position - 1}]") if position else "the first export"
 
 
 def run(
@@ -81,9 +81,8 @@ def run(
         inputs.check_interface(models[0], model, (names[0], name))
     for model, name in zip(models, names, strict=True):
         if axis := metadata.first_unverified(model):
-            raise InputError(
-                f"onnxfix wrote {name} and did not verify its {axis}, so it is no export"
-            )
+            problem = f"onnxfix wrote {name} and did not verify its {axis}"
+            raise InputError(f"{problem}, so it cannot serve as an export")
     if not options.shapes:
         options = replace(options, shapes=inputs.differing_axes(models), default_batch=True)
     with contextlib.ExitStack() as stack:
@@ -111,7 +110,7 @@ def _surveyed(name: str, document: Document, loop: PassLoop) -> Export:
     for axis_name, axis in request.independent.items():
         if axis.traced is None and axis_name != request.batch:
             problem = f"{name} does not show at which {axis_name} it was exported"
-            raise InputError(f"{problem}; with --also, give exports of fixed sizes")
+            raise InputError(f"{problem}, so it cannot serve as one of several exports")
     assert start.baseline is not None and job.sampler is not None
     feed, staged = start.baseline.feed, start.baseline.staged
     examples = [Example(feed, start.baseline.outputs, os.path.basename(name), made_up=True)]

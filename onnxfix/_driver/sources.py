@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
-from onnxfix._budget import OutOfTimeError
-from onnxfix._driver import batch_axis, patterns, several
+from onnxfix._budget import Budget, OutOfTimeError
+from onnxfix._driver import (
+    batch_axis,
+    constants,
+    failing_input,
+    patterns,
+    several,
+    target_opset,
+    two_models,
+)
 from onnxfix._driver.outputs import Outputs
 from onnxfix._driver.run import Progress, quiet, refused_report, run
 from onnxfix._driver.several import Result
-from onnxfix._errors import InputError
+from onnxfix._errors import InputError, OptionError
 from onnxfix._files import Document
 from onnxfix._findings import unwritten
-from onnxfix._options import Options
+from onnxfix._options import DECLARED, Options, is_empty
 from onnxfix._report import RepairError, Report
 from onnxfix._results import Finding, Outcome
 from onnxfix._verify.failures import out_of_time
@@ -29,6 +39,17 @@ from onnxfix._verify.failures import out_of_time
 logger = logging.getLogger("onnxfix")
 Path = str | os.PathLike[str]
 NO_FILES = Outputs()
+FOR_COMPARING = (
+    "shapes",
+    "axis",
+    "ranges",
+    "batch",
+    "inputs",
+    "custom_ops",
+    "rtol",
+    "atol",
+    *vars(Budget()),
+)
 
 
 def is_program(model: object) -> bool:
@@ -46,19 +67,29 @@ def attempted(
     outputs: Outputs = NO_FILES,
 ) -> Iterator[Result]:
     """Write the `outputs` and yield the result, whose weights can be read within the block."""
+    target_opset.check(options)
     sources = [source, *options.also]
-    names = [several.name_of(one, position) for position, one in enumerate(sources)]
+    names = [
+        several.name_of(one, position, options.also_name) for position, one in enumerate(sources)
+    ]
     written = outputs.paths(source, options, check_only)
     with contextlib.ExitStack() as stack:
-        documents = [stack.enter_context(_open(one, options)) for one in sources]
-        options, added = patterns.by_name(documents[0].model, options), []
+        documents = [stack.enter_context(open_document(one, options)) for one in sources]
+        options, added = constants.read(documents[0].model, options), []
         for document in reversed(documents):
             for path in written:
                 document.protect_weights(path)
-            added = batch_axis.add(document.model, options)
+            added = constants.store(document.model, options)
+        options = failing_input.with_freed_axes(documents[0].model, options)
+        options = patterns.by_name(documents[0].model, options)
+        new_axes, *_ = (batch_axis.add(document.model, options) for document in documents)
+        added += new_axes
         options = patterns.expanded(documents[0].model, options)
-        result = _in_time(documents, names, options, check_only, progress)
+        work = functools.partial(_repair, documents, names, options, check_only, progress)
+        result = _in_time(documents[0], options, check_only, work)
         result = _with_findings(result, added) if added else result
+        if check_only and isinstance(source, str | os.PathLike):
+            result = replace(result, report=replace(result.report, model=os.fspath(source)))
         if outputs.model is not None:
             result = _with_losses(result, outputs.model)
             progress("saving")
@@ -66,20 +97,62 @@ def attempted(
         yield result
 
 
-def _in_time(
+def compared(
+    sources: Sequence[Any],
+    options: Options,
+    progress: Progress = quiet,
+    outputs: Outputs = NO_FILES,
+) -> Report:
+    """Return the report of comparing two models, and write it if `outputs` asks for that."""
+    for name in (n for n in DECLARED if n not in FOR_COMPARING):
+        if not is_empty(given := getattr(options, name)) and _is_given(name, given):
+            raise OptionError(name, "has no meaning where two models are compared")
+    names = [
+        os.fspath(s) if isinstance(s, str | os.PathLike) else f"the {word} model"
+        for s, word in zip(sources, ("first", "second"), strict=True)
+    ]
+    written = outputs.paths(sources, options, True)
+    with contextlib.ExitStack() as stack:
+        documents = [stack.enter_context(open_document(one, options)) for one in sources]
+        for document, path in itertools.product(documents, written):
+            document.protect_weights(path)
+        options = patterns.by_name(documents[0].model, options)
+        options = patterns.expanded(documents[0].model, options)
+
+        def work() -> Result:
+            return Result(
+                documents[0], None, two_models.compare(documents, names, options, progress)
+            )
+
+        result = _in_time(documents[0], options, True, work)
+        outputs.write(result, options, documents)
+        return result.report
+
+
+def _is_given(name: str, value: object) -> bool:
+    return hasattr(value, "__array__") or value != getattr(Options(), name)
+
+
+def _repair(
     documents: Sequence[Document],
     names: Sequence[str],
     options: Options,
     check_only: bool,
     progress: Progress,
 ) -> Result:
+    if options.also:
+        return several.run(documents, names, options, check_only, progress)
+    return Result(documents[0], *run(documents[0], options, check_only, progress))
+
+
+def _in_time(
+    document: Document, options: Options, check_only: bool, work: Callable[[], Result]
+) -> Result:
     with contextlib.suppress(OutOfTimeError), options.budget.timed():
-        if options.also:
-            return several.run(documents, names, options, check_only, progress)
-        return Result(documents[0], *run(documents[0], options, check_only, progress))
+        return work()
     refusal = out_of_time(options.budget.max_seconds, "the checks had ended", "--max-seconds")
     report = refused_report(refusal, ())
-    return Result(documents[0], None, replace(report, outcome="faulty") if check_only else report)
+    return Result(document, None, replace(report, outcome="faulty") if check_only else report)
 
 
 def _with_findings(result: Result, added: list[Finding]) -> Result:
@@ -87,7 +160,8 @@ def _with_findings(result: Result, added: list[Finding]) -> Result:
     report, written = result.report, result.model is not None
     findings = (*report.findings, *(added if written else unwritten(added)))
     outcome: Outcome = "repaired" if written else report.outcome
-    outcome = "faulty" if outcome == "unchanged" else outcome
+    if outcome == "unchanged" and any(finding.status == "fixed" for finding in added):
+        outcome = "faulty"
     return replace(result, report=replace(report, outcome=outcome, findings=findings))
 
 
@@ -95,11 +169,17 @@ def _with_losses(result: Result, destination: Path) -> Result:
     if result.model is None or not (lost := result.document.lost_in(result.model, destination)):
         return result
     message = f"ONNX's text syntax has no place for {', '.join(lost)}, which the file goes without"
-    note = Finding("metadata-lost", None, "note", message, advice=".onnx and .textproto keep all")
+    note = Finding(
+        "metadata-lost",
+        None,
+        "note",
+        message,
+        advice="write .onnx or .textproto, which keep everything",
+    )
     return replace(result, report=replace(result.report, findings=(*result.report.findings, note)))
 
 
-def _open(model: Any, options: Options) -> Document:
+def open_document(model: Any, options: Options) -> Document:
     model = model.model if is_program(model) else model
     if not isinstance(model, str | os.PathLike | bytes | onnx.ModelProto | ir.Model):
         kinds = "a ModelProto, its bytes, an ir.Model, an ONNXProgram or a path"

@@ -5,32 +5,52 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from onnxfix._budget import OutOfTimeError
 from onnxfix._driver import followers
 from onnxfix._driver.search import Attempt, Delivery, Failure, Search
 from onnxfix._flags import spell_dim
-from onnxfix._options import Options
+from onnxfix._options import DECLARED, Options
 from onnxfix._passes.sizes import same_padding
 from onnxfix._shapes.guesses import LIMIT, Guess
 from onnxfix._shapes.request import Request
 
 MAX_FALLBACKS = 4
+CHANGED = ("shapes", "ranges", "traced", "batch", "assume", "loop_batch")
+UNSAID = ("axis", "also", "constants", "html", "triton_config", "rules", "reference")
 
 
-def suggest(search: Search, failure: Failure) -> dict[str, Any]:
-    """Return keywords for `repair`, or none if nothing that was tried succeeds."""
+def suggest(
+    search: Search, failure: Failure, succeeds: Callable[[dict[str, Any]], bool]
+) -> dict[str, Any]:
+    """Return keywords for `repair`, or none if nothing that was tried succeeds.
+
+    An attempt starts from the survey of the refused request, so a call with its keywords may still
+    go another way. `succeeds` makes that call.
+    """
     for attempt in _smaller_goals(failure):
         search.job.progress("looking for what would succeed")
         with contextlib.suppress(OutOfTimeError):
             while attempt.strategy is not None:
                 if isinstance(result := search.attempt(attempt), Delivery):
-                    return keywords_for(attempt.request, attempt.options, result.loop.guesses)
+                    keywords = keywords_for(attempt.request, attempt.options, result.loop.guesses)
+                    if succeeds(keywords):
+                        return keywords
+                    break
                 attempt = replace(attempt, rank=attempt.rank + 1)
     return {}
+
+
+def as_called(options: Options, keywords: dict[str, Any]) -> Options:
+    """Return the options of a call with these keywords, which keeps its arrays and functions."""
+    blank = {name: getattr(Options(), name) for name in (*CHANGED, "default_batch")}
+    changed = {name: value for name, value in keywords.items() if name in CHANGED}
+    return replace(options, **blank | changed, suggest=False)
 
 
 def _smaller_goals(failure: Failure) -> Iterator[Attempt]:
@@ -44,7 +64,7 @@ def _smaller_goals(failure: Failure) -> Iterator[Attempt]:
         yield Attempt(start, request, replace(options, loop_batch=True))
     for names in itertools.islice(_axes_to_fix(request, failure.refusal.axes), MAX_FALLBACKS):
         axes = [request.axes[name] for name in names]
-        is_known = all(axis.traced and axis.maybe_traced <= {axis.traced} for axis in axes)
+        is_known = all(a.traced and all(abs(n - a.size) <= 1 for n in a.maybe_traced) for a in axes)
         if is_known and len(names) < len(request.independent):
             yield Attempt(start, request.fixing({n: request.axes[n].size for n in names}), options)
 
@@ -71,7 +91,21 @@ def keywords_for(request: Request, options: Options, guesses: Iterable[Guess]) -
         "traced": {name: size for name, size in options.traced.items() if name in request.axes},
         "batch": options.batch if options.batch in (*free, "none") else None,
         "assume": {name: choice for name, choice in options.assume.items() if name in asked},
-        "custom_ops": tuple(os.fspath(path) for path in options.custom_ops),
         "loop_batch": options.loop_batch,
     }
-    return {name: value for name, value in keywords.items() if value}
+    return {name: value for name, value in keywords.items() if value} | dict(_kept(options))
+
+
+def _kept(options: Options) -> Iterator[tuple[str, Any]]:
+    """Yield the other options that were given, as far as a command line can say them."""
+    for name in (name for name in DECLARED if name not in CHANGED + UNSAID):
+        value, default = getattr(options, name), getattr(Options(), name)
+        if isinstance(default, tuple):
+            paths = value if isinstance(value, list | tuple) else [value]
+            if paths and all(isinstance(path, str | os.PathLike) for path in paths):
+                yield name, tuple(map(os.fspath, paths))
+        elif value != default:
+            yield name, value.item() if isinstance(value, np.generic) else value
+    stated = options.stated_constants.items()
+    if plain := {n: str(v) for n, v in stated if isinstance(v, str | float | int | os.PathLike)}:
+        yield "constants", plain

@@ -25,6 +25,7 @@ from onnxfix._shapes.guesses import Choices, Guess
 from onnxfix._shapes.request import Request
 from onnxfix._sizes.algebra import Size
 from onnxfix._sizes.limits import holds, pinned
+from onnxfix._sizes.solver import Condition
 from onnxfix._verify import non_finite, observed_shapes
 from onnxfix._verify.feeds import STYLES
 from onnxfix._verify.job import Job
@@ -61,7 +62,7 @@ class UnknownTraceError(RefusalError):
 def establish(loop: PassLoop) -> Survey:
     """Bring the model of `loop` to where it runs, and start the checks."""
     request = loop.goal.request
-    declared = _with_size_hints(request, SIZE_HINTS[0]).as_declared()
+    declared = with_size_hints(request, SIZE_HINTS[0]).as_declared()
     loop.run(Stage.OPEN, declared)
     loop.edited = False  # a model that needs nothing else keeps its functions
     loop.findings += (mended := loop.job.runner.document.mended)
@@ -115,7 +116,7 @@ def _start_checks(loop: PassLoop, request: Request) -> Survey:
     for size_hints in SIZE_HINTS if guessed else SIZE_HINTS[:1]:
         findings: tuple[Finding, ...] = ()
         try:
-            found = _survey(loop, _with_size_hints(request, size_hints))
+            found = _survey(loop, with_size_hints(request, size_hints))
             findings = found.findings
             loop.start_checks(found.request)
             return found
@@ -127,7 +128,7 @@ def _start_checks(loop: PassLoop, request: Request) -> Survey:
     raise refusals[0]
 
 
-def _with_size_hints(request: Request, size_hints: Sequence[int]) -> Request:
+def with_size_hints(request: Request, size_hints: Sequence[int]) -> Request:
     sizes = dict(zip(request.axes, itertools.cycle(size_hints)))
     return request.with_axes(size_hint=sizes | {n: BATCH_HINT for n in [request.batch] if n})
 
@@ -165,7 +166,8 @@ def _with_signs(loop: PassLoop, request: Request, found: Survey) -> Survey:
 def _without_forced_pins(job: Job, model: ir.Model, request: Request) -> Request:
     """A declared axis that is pinned to the size which the graph needs anyway is just a number.
 
-    So are the channels that add up to what a layer takes. `h*w == 384` forces neither axis.
+    So is a height of 48 for a model that takes 33 to 80, and so are the channels that add up to
+    what a layer takes. `h*w == 384` forces neither axis.
     """
     axes = {n: a for n, a in request.axes.items() if a.declared and a.traced in (None, a.pin)}
     if not (pins := {name: axis.pin for name, axis in axes.items() if axis.pin}):
@@ -176,10 +178,15 @@ def _without_forced_pins(job: Job, model: ir.Model, request: Request) -> Request
     forced = {
         symbol.name: at[symbol]
         for c in own
-        if pinned(c) and all(len(m) < 2 and set(m) <= set(at) for m, _ in c.gap.terms)
-        for symbol in (c.gap.symbols if len(c.gap.symbols) == 1 or c.node.op_type in LAYERS else ())
+        if pinned(c) and (len(c.gap.symbols) == 1 or _adds_channels(c))
+        for symbol in c.gap.symbols
     }
     return request.fixing(forced) if holds(own, at) else request
+
+
+def _adds_channels(condition: Condition) -> bool:
+    is_sum = all(len(m) < 2 and {*m} <= {*condition.gap.symbols} for m, _ in condition.gap.terms)
+    return is_sum and condition.node.op_type in LAYERS
 
 
 def _tie(job: Job, model: ir.Model, request: Request) -> Request:

@@ -1,14 +1,14 @@
 """Read and write models, their weights, sample inputs and reports."""
 
+from onnxfix._files.arrays import read_arrays
 from onnxfix._files.atomic import check_destination, text_written_after
 from onnxfix._files.document import Document, audience_of, destination_for
-from onnxfix._files.npz import read_npz
 
 __all__ = [
     "Document",
     "audience_of",
     "check_destination",
     "destination_for",
-    "read_npz",
+    "read_arrays",
     "text_written_after",
 ]

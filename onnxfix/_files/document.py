@@ -1,4 +1,4 @@
-"""A model opened for repair: the graph in memory, the weights in a scratch folder."""
+"""A model opened for repair: the graph in memory, the weights on disk."""
 
 import contextlib
 import functools
@@ -33,21 +33,24 @@ class Document:
     """
 
     model: ir.Model
-    weights_folder: Path
+    scratch: Path  # the folder for the weights that had to be copied
+    weights_folder: Path  # from which the locations in a staged model count
+    weight_files: list[str]  # their locations in that folder
     provenance: Provenance
     mended: list[Finding]  # what had to change before the file could be read as a graph
 
     def __init__(self, source: ModelSource, budget: Budget) -> None:
         with contextlib.ExitStack() as stack, _as_input_errors():
             scratch = tempfile.TemporaryDirectory(prefix="onnxfix-", ignore_cleanup_errors=True)
-            self.weights_folder = Path(stack.enter_context(scratch)).resolve()
-            self._store = Store(self.weights_folder)
+            self.scratch = Path(stack.enter_context(scratch)).resolve()
+            self._store = Store(self.scratch)
             stack.callback(self._store.close)
             intake = Intake(self._store)
             proto = intake.read(source, budget)
             self.provenance, self.mended = intake.provenance, intake.mended
             self._store.seal()
-            self._stand_ins = StandIns(f"{self._store.location}-sparse")
+            self.weights_folder, self.weight_files = self._store.root, list(self._store.files)
+            self._stand_ins = StandIns(f"{self._store.path.name}-sparse")
             self._stand_ins.hide(proto)
             self.model = ir.serde.deserialize_model(proto)
             structure.sort(self.model)
@@ -65,7 +68,7 @@ class Document:
         self._cleanup.close()
 
     def stage(self, model: ir.Model) -> bytes:
-        """`model` as bytes whose large tensors refer to a file in `weights_folder`."""
+        """`model` as bytes whose large tensors refer to files in `weights_folder`."""
         return self._serialize(model).SerializeToString()
 
     def to_proto(self, model: ir.Model) -> onnx.ModelProto:
@@ -114,7 +117,7 @@ class Document:
                         )
 
     def _bind(self, tensor: ir.ExternalTensor) -> DeferredTensor:
-        owner = self._store if tensor.location == self._store.location else self._stand_ins
+        owner = self._store if tensor.location in self._store.files else self._stand_ins
         return DeferredTensor(tensor, self.weights_folder, functools.partial(owner.array, tensor))
 
 

@@ -10,6 +10,8 @@ from onnxfix._files.messages import quote
 from onnxfix._files.reading import LFS_POINTER, require_file
 from onnxfix._files.spans import Span, byte_size, reference
 
+SHARED_BLOBS = ".huggingface-shared-blobs"
+
 
 def resolve(location: str, folder: Path, model: Path | None = None) -> Path:
     """The real weight file that `location` names in `folder`."""
@@ -24,6 +26,9 @@ def resolve(location: str, folder: Path, model: Path | None = None) -> Path:
     if model is not None:
         # A Hugging Face cache links the model and its weights into one folder of blobs.
         homes.append(model.resolve().parent)
+    store = real.parent.parent
+    if (store / SHARED_BLOBS).is_file() and folder.resolve().is_relative_to(store.parent):
+        homes.append(store)  # or into one for all its models, with a folder for each hash
     if not any(real.is_relative_to(home) for home in homes):
         raise InputError(f"{outside} through a link; copy the file there")
     try:

@@ -13,7 +13,7 @@ from onnxfix._budget import Budget
 from onnxfix._errors import InputError
 from onnxfix._files import external, opset_imports, spans, walk
 from onnxfix._files.messages import quote, reason
-from onnxfix._files.reading import parse_model, read_model
+from onnxfix._files.reading import parse_model, read_model, require_file
 from onnxfix._files.store import Store
 from onnxfix._files.structure import all_graphs, check_structure
 from onnxfix._results import Finding
@@ -27,8 +27,8 @@ class Provenance:
 
     path: Path | None = None
     weight_files: set[Path] = field(default_factory=set)
-    # By offset in the store: the location and offset at which the source has the same bytes.
-    places: dict[int, tuple[str, int]] = field(default_factory=dict)
+    # For a tensor in the store: the location and offset at which the source has its bytes.
+    places: dict[spans.Span, tuple[str, int]] = field(default_factory=dict)
     weight_suffix: str | None = None  # "_data" or ".data", after the first weight file's name
 
     @property
@@ -43,7 +43,8 @@ class Intake:
         self.provenance = Provenance()
         self.mended: list[Finding] = []
         self._store = store
-        self._itself = f"{store.location}-source"  # the location of the model's own file
+        self._itself = f"{store.path.name}-source"  # the location of the model's own file
+        self._real: Path | None = None  # that file, where no link leads to it
         self._folders: dict[str, Path] = {}  # by location, for an ir.Model
         self._files: dict[tuple[Path, str], Path] = {}
 
@@ -56,6 +57,9 @@ class Intake:
         elif isinstance(source, bytes):
             model = parse_model(source)
         elif isinstance(source, str | os.PathLike):
+            require_file(source)
+            self._real = Path(source).resolve()
+            self._store.watch(self._real)
             model = read_model(Path(source), self._itself)
             self.provenance.path = Path(source).absolute()
         else:
@@ -86,7 +90,7 @@ class Intake:
                 self._store.put(tensor, ir.serde.TensorProtoTensor(tensor))
             return
         location = spans.reference(tensor).get("location", "")
-        if span := self._store.find(tensor):
+        if self.provenance.path is None and (span := self._store.find(tensor)):  # by `_private`
             if not large:
                 spans.embed(tensor, span.read())
             return
@@ -99,14 +103,17 @@ class Intake:
         if not large:
             spans.embed(tensor, span.read())
             return
-        offset = self._store.put(tensor, span)
         if location != self._itself:
-            self.provenance.places[offset] = (location, span.offset)
+            self.provenance.places[self._store.refer(tensor, span)] = (location, span.offset)
+        elif os.name == "nt":  # the file may be OUT too, and Windows replaces none that is mapped
+            self._store.put(tensor, span)
+        else:
+            self._store.refer(tensor, span)
 
     def _file(self, location: str, folder: Path | None) -> Path:
         path = self.provenance.path
-        if path is not None and location == self._itself:
-            return path
+        if self._real is not None and location == self._itself:
+            return self._real
         folder = path.parent if path else folder or self._folders.get(location)
         if folder is None:
             raise InputError(

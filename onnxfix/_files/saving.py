@@ -1,6 +1,8 @@
 """Write a staged model and its weights to their final place."""
 
+import contextlib
 import os
+import re
 from pathlib import Path
 
 import onnx
@@ -22,6 +24,7 @@ def embed_weights(model: onnx.ModelProto, store: Store) -> None:
     for tensor, _ in walk.tensors(walk.bodies(model)):
         if span := store.find(tensor):
             spans.embed(tensor, span.read())
+    store.require_unchanged()
 
 
 def save(
@@ -36,14 +39,14 @@ def save(
     if in_place:
         _reuse_weight_files(model, store, provenance)
     if in_place or destination.suffix is None:
-        pieces = splice.with_weights(model.SerializeToString(), store.location, store.find)
+        pieces = splice.with_weights(model.SerializeToString(), store.find)
         if splice.total_size(pieces) <= LARGEST_INLINE:
             if format_of(path) != "protobuf":
                 embed_weights(model, store)
                 pieces = [_encode(model, path)]
-            _write(pieces, destination)
+            _write(pieces, destination, store)
             return
-    _write_with_weight_file(model, destination, store)
+    _write_with_weight_file(model, destination, store, provenance)
 
 
 def protect_weights(path: Path, provenance: Provenance) -> None:
@@ -60,11 +63,11 @@ def _same_entry(first: Path, second: Path) -> bool:
 def _reuse_weight_files(model: onnx.ModelProto, store: Store, provenance: Provenance) -> None:
     # Other models may share these files, so they are not rewritten with new offsets.
     for tensor, _ in walk.tensors(walk.bodies(model)):
-        if (span := store.find(tensor)) and span.offset in provenance.places:
-            spans.point_at(tensor, *provenance.places[span.offset], span.length)
+        if (span := store.find(tensor)) and span in provenance.places:
+            spans.point_at(tensor, *provenance.places[span], span.length)
 
 
-def _write(pieces: list[splice.Piece], destination: Destination) -> None:
+def _write(pieces: list[splice.Piece], destination: Destination, store: Store) -> None:
     with drafting(destination.path, destination.audience) as draft:
         with draft.writing() as file:
             for piece in pieces:
@@ -72,10 +75,13 @@ def _write(pieces: list[splice.Piece], destination: Destination) -> None:
                     file.write(piece)
                 else:
                     piece.tofile(file)
+        store.require_unchanged()
         replace_model(destination, draft)
 
 
-def _write_with_weight_file(model: onnx.ModelProto, destination: Destination, store: Store) -> None:
+def _write_with_weight_file(
+    model: onnx.ModelProto, destination: Destination, store: Store, provenance: Provenance
+) -> None:
     large = [
         tensor
         for tensor, movable in walk.tensors(walk.bodies(model))
@@ -83,19 +89,36 @@ def _write_with_weight_file(model: onnx.ModelProto, destination: Destination, st
         or (movable and not spans.is_external(tensor) and spans.is_large(tensor))
     ]
     if not large:
-        _write([_encode(model, destination.path)], destination)
+        _write([_encode(model, destination.path)], destination, store)
         return
 
     def encode(location: str) -> bytes:
-        for tensor, offset in zip(large, offsets, strict=True):
-            spans.point_at(tensor, location, offset, spans.byte_size(tensor))
+        for tensor, ending, offset in placed:
+            spans.point_at(tensor, location + ending, offset, spans.byte_size(tensor))
         return _encode(model, destination.path)
 
-    with drafting(destination.path, destination.audience) as weights:
-        with weights.writing() as file:
-            writer = spans.WeightWriter(file)
-            offsets = [writer.add(store.find(t) or ir.serde.TensorProtoTensor(t)) for t in large]
-        replace_pair(destination, weights, encode)
+    parts: dict[str, list[onnx.TensorProto]] = {}
+    for tensor in large:
+        parts.setdefault(_ending(store.find(tensor), destination, provenance), []).append(tensor)
+    with contextlib.ExitStack() as stack:
+        drafts, placed = {}, []
+        for ending, tensors in parts.items():
+            drafts[ending] = stack.enter_context(drafting(destination.path, destination.audience))
+            with drafts[ending].writing() as file:
+                writer = spans.WeightWriter(file)
+                sources = (store.find(t) or ir.serde.TensorProtoTensor(t) for t in tensors)
+                placed += [
+                    (t, ending, writer.add(s)) for t, s in zip(tensors, sources, strict=True)
+                ]
+        store.require_unchanged()
+        replace_pair(destination, drafts, encode)
+
+
+def _ending(span: spans.Span | None, destination: Destination, provenance: Provenance) -> str:
+    """Return "_1" for a tensor from `model.onnx_data_1`. transformers.js fetches each such file."""
+    place = provenance.places.get(span) if span and destination.suffix == "_data" else None
+    found = re.search(r"_data(_\d+)$", place[0]) if place else None
+    return found[1] if found else ""
 
 
 def _encode(model: onnx.ModelProto, path: Path) -> bytes:

@@ -73,10 +73,8 @@ def without_weights(file: BinaryIO, location: str) -> bytes:
     return b"".join(piece for piece in pieces if isinstance(piece, bytes))
 
 
-def with_weights(
-    data: bytes, location: str, find: Callable[[onnx.TensorProto], Span | None]
-) -> list[Piece]:
-    """The pieces of the model in which tensors that refer to `location` hold their data."""
+def with_weights(data: bytes, find: Callable[[onnx.TensorProto], Span | None]) -> list[Piece]:
+    """The pieces of the model in which the tensors that `find` knows hold their data."""
 
     def lower(start: int, end: int) -> list[Piece]:
         tensor = onnx.TensorProto.FromString(data[start:end])
@@ -86,7 +84,7 @@ def with_weights(
         tensor.ClearField("data_location")
         return [tensor.SerializeToString() + _header(_RAW_DATA, span.length), span]
 
-    mark = location.encode()
+    mark = b"location"  # the key in each reference to a weight file
     return _rewrite(data, 0, len(data), "model", lambda a, b: data.find(mark, a, b) >= 0, lower)
 
 

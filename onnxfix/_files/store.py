@@ -1,8 +1,10 @@
-"""The scratch copy of a model's large tensors, which onnxfix and the runtime both map."""
+"""A model's large tensors, which onnxfix and the runtime both map."""
 
 import contextlib
+import functools
 import gc
 import mmap
+import os
 import secrets
 import shutil
 import weakref
@@ -14,9 +16,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxfix._errors import InputError
+from onnxfix._files.messages import quote
 from onnxfix._files.spans import Span, WeightWriter, point_at, reference
 
 SLAB = 1 << 20  # elements
+MOST_MAPS = 16
 
 
 class DeferredTensor(ir.ExternalTensor):
@@ -52,40 +57,70 @@ class DeferredTensor(ir.ExternalTensor):
 
 
 class Store:
-    """One weight file: filled while a model loads, sealed, and then only read."""
+    """A model's large tensors: in the files where they lie, or else in one scratch file.
+
+    The runtime reads only below one folder, so that is the root of the file system, and a location
+    is the path from there. The store is filled while a model loads, sealed, and then only read.
+    """
 
     def __init__(self, folder: Path) -> None:
         # No model can guess this name and pass its own tensors off as stored ones.
-        self.location = f"weights-{secrets.token_hex(8)}"
-        self.path = folder / self.location
+        self.path = folder / f"weights-{secrets.token_hex(8)}"
+        self.root = Path(folder.anchor) if _is_text(folder) else folder
+        self.location = self.path.relative_to(self.root).as_posix()
+        self.files = {self.location: self.path}  # by their location
         self._file = open(self.path, "xb")  # noqa: SIM115
         self._writer = WeightWriter(self._file)
-        self._map: mmap.mmap | None = None
+        self._maps: dict[str, mmap.mmap] | None = {}
+        self._states: dict[Path, tuple[int, ...]] = {}
 
-    def put(self, tensor: onnx.TensorProto, data: Span | ir.TensorProtocol) -> int:
-        """Store `data`, point `tensor` at it and return the offset."""
+    def put(self, tensor: onnx.TensorProto, data: Span | ir.TensorProtocol) -> Span:
+        """Copy `data` to the scratch file, point `tensor` at it and return where that is."""
         length = data.length if isinstance(data, Span) else data.nbytes
         offset = self._writer.add(data)
         self._file.flush()
         point_at(tensor, self.location, offset, length)
-        return offset
+        return Span(self.path, offset, length)
+
+    def refer(self, tensor: onnx.TensorProto, span: Span) -> Span:
+        """The same with no copy, if the runtime can reach the file."""
+        if not (span.path.is_relative_to(self.root) and _is_text(span.path)):
+            return self.put(tensor, span)
+        location = span.path.relative_to(self.root).as_posix()
+        self.files[location] = span.path
+        self.watch(span.path)
+        point_at(tensor, location, span.offset, span.length)
+        return span
+
+    def watch(self, path: Path) -> None:
+        if path not in self._states:
+            self._states[path] = _state(path)
 
     def seal(self) -> None:
         self._file.close()
-        if self.path.stat().st_size:
-            with open(self.path, "rb") as file:
-                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def require_unchanged(self) -> None:
+        """Raise if a file with weights is no longer the one that the checks have read."""
+        for path in self._states.keys() & self.files.values():
+            if _state(path) != self._states[path]:
+                raise InputError(f"{quote(path)} changed during the repair")
 
     def find(self, tensor: onnx.TensorProto) -> Span | None:
         entries = reference(tensor)
-        if entries.get("location") != self.location:
+        if (path := self.files.get(entries.get("location", ""))) is None:
             return None
-        return Span(self.path, int(entries["offset"]), int(entries["length"]))
+        return Span(path, int(entries["offset"]), int(entries["length"]))
 
     def array(self, tensor: ir.ExternalTensor) -> np.ndarray:
-        if self._map is None:
+        if self._maps is None:
             raise ValueError(f"tensor {tensor.name!r} was read after its Document closed")
-        data = np.frombuffer(self._map, np.uint8, tensor.nbytes, tensor.offset or 0)
+        if (location := os.fspath(tensor.location)) not in self._maps:
+            self.require_unchanged()
+            with open(self.files[location], "rb") as file:
+                self._maps[location] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        data = np.frombuffer(self._maps[location], np.uint8, tensor.nbytes, tensor.offset or 0)
+        if len(self._maps) > MOST_MAPS:  # each holds a descriptor, and a file may be one weight
+            data, _ = data.copy(), self._maps.pop(location)
         dims = tensor.shape.numpy()
         if tensor.dtype.bitwidth < 8:
             packed = onnx.TensorProto(data_type=tensor.dtype, dims=dims, raw_data=data.tobytes())
@@ -95,18 +130,31 @@ class Store:
     def close(self) -> None:
         with contextlib.suppress(OSError):  # a full disk has been reported already
             self._file.close()
-        if self._map is None:
-            return
-        mapped, self._map = self._map, None
-        with contextlib.suppress(BufferError):  # an array still views it, and keeps it open
-            mapped.close()
+        maps, self._maps = self._maps or {}, None
+        for location in maps:
+            with contextlib.suppress(BufferError):  # an array still views it, and keeps it open
+                maps[location].close()
         try:
             self.path.unlink(missing_ok=True)
         except PermissionError:
             # Windows keeps a mapped file, so it goes with the last view. Most are garbage by now.
-            weakref.finalize(mapped, shutil.rmtree, self.path.parent, ignore_errors=True)
-            del mapped
+            if self.location in maps:
+                remove = functools.partial(shutil.rmtree, self.path.parent, ignore_errors=True)
+                weakref.finalize(maps.pop(self.location), remove)
             gc.collect()
+
+
+def _is_text(path: Path) -> bool:
+    """Whether a model can hold this path, which it takes only in UTF-8."""
+    return str(path).encode(errors="replace").decode() == str(path)
+
+
+def _state(path: Path) -> tuple[int, ...]:
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def slabs(tensor: ir.TensorProtocol) -> Iterator[np.ndarray]:

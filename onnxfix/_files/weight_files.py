@@ -12,7 +12,7 @@ import re
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from onnxfix._files.atomic import DRAFT_PREFIX, Draft, drafting
 from onnxfix._files.audience import Audience
 from onnxfix._files.reading import read_model
 
-_WEIGHTS = r"(\.\d+)?[._]data"  # what follows the model's name
+_WEIGHTS = r"(\.\d+)?[._]data(_\d+)?"  # what follows the model's name
 _IR_VERSION_TAG = b"\x08"
 _THREADS = threading.Lock()
 
@@ -61,42 +61,74 @@ def replace_model(destination: Destination, model: Draft) -> None:
         _remove(destination, old, needed)
 
 
-def replace_pair(destination: Destination, weights: Draft, encode: Callable[[str], bytes]) -> None:
-    """Commit the weights and their model. `encode` gives the model, for a weight file's name."""
+def replace_pair(
+    destination: Destination, weights: Mapping[str, Draft], encode: Callable[[str], bytes]
+) -> None:
+    """Commit the weights and their model. `encode` gives the model, for a weight file's name.
+
+    Each draft is listed under what follows that name: "", or "_1" for `model.onnx_data_1`.
+    """
     with _locked(destination.path.parent):
         old, needed = _weights_of(destination.path), _needed_by_others(destination)
-        names = (name for name in destination.weight_names() if not _is_among(name, needed))
-        usable = (name for name in names if name in old or not os.path.lexists(name))
+
+        def is_usable(name: Path) -> bool:
+            files = _parts(name, weights)
+            is_own = all(file in old or not os.path.lexists(file) for file in files)
+            return is_own and not any(_is_among(file, needed) for file in files)
+
+        usable = filter(is_usable, destination.weight_names())
         wanted = next(usable)
-        free = next(name for name in itertools.chain([wanted], usable) if name not in old)
+        free = next(
+            n for n in itertools.chain([wanted], usable) if old.isdisjoint(_parts(n, weights))
+        )
         _switch(destination, weights, free, encode)
         _remove(destination, old, needed)
-        if free != wanted and not os.path.lexists(wanted):
+        if free != wanted and not any(map(os.path.lexists, _parts(wanted, weights))):
             with contextlib.suppress(InputError):  # the result is whole under either name
-                _move(destination, free, wanted, encode)
+                _move(destination, list(weights), free, wanted, encode)
+
+
+def _parts(name: Path, endings: Collection[str]) -> list[Path]:
+    return [name.with_name(name.name + ending) for ending in endings]
 
 
 def _switch(
-    destination: Destination, weights: Draft, name: Path, encode: Callable[[str], bytes]
+    destination: Destination,
+    weights: Mapping[str, Draft],
+    name: Path,
+    encode: Callable[[str], bytes],
 ) -> None:
+    files = dict(zip(_parts(name, weights), weights.values(), strict=True))
     with drafting(destination.path, destination.audience) as model:
         with model.writing() as file:
             file.write(encode(name.name))
         try:
-            weights.commit(name)
+            for path, draft in files.items():
+                draft.commit(path)
             model.commit()
         finally:
-            if weights.is_committed and not model.is_committed:
-                name.unlink()
+            for path, draft in () if model.is_committed else files.items():
+                if draft.is_committed:
+                    path.unlink()
 
 
-def _move(destination: Destination, old: Path, new: Path, encode: Callable[[str], bytes]) -> None:
+def _move(
+    destination: Destination,
+    endings: list[str],
+    old: Path,
+    new: Path,
+    encode: Callable[[str], bytes],
+) -> None:
     """A hard link would spare the copy, but onnx refuses to load weights that have two names."""
-    with drafting(destination.path, destination.audience) as copy:
-        with open(old, "rb") as source, copy.writing() as file:
-            shutil.copyfileobj(source, file)
-        _switch(destination, copy, new, encode)
-        old.unlink()
+    with contextlib.ExitStack() as stack:
+        copies = {}
+        for ending, path in zip(endings, _parts(old, endings), strict=True):
+            copies[ending] = stack.enter_context(drafting(destination.path, destination.audience))
+            with open(path, "rb") as source, copies[ending].writing() as file:
+                shutil.copyfileobj(source, file)
+        _switch(destination, copies, new, encode)
+        for path in _parts(old, endings):
+            path.unlink()
 
 
 def _remove(destination: Destination, old: Collection[Path], needed: Collection[Path]) -> None:

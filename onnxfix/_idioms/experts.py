@@ -31,5 +31,5 @@ def _question_capacity(op: Site, end: Size) -> None:
     for _ in range(AHEAD):
         users += [user for node in users for user in node.successors()]
     if any(user.op_type.startswith("Scatter") for user in users):
-        message = f"at most {end} of the chosen are kept, which may be a share of all"
+        message = f"an expert takes at most {end} tokens, which may be a share of all tokens"
         op.choices.ask("capacity", op.node, message, ["fixed"], along=axes, is_suspect=True)

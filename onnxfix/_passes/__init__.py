@@ -12,6 +12,7 @@ from onnxfix._passes.serving import (
     class_maps,
     constant_branches,
     fixed_sequences,
+    older_opset,
     pin_axes,
 )
 from onnxfix._passes.sizes import (
@@ -85,6 +86,7 @@ class Stage(enum.Enum):
     PIN = enum.auto()
     BRANCHES = enum.auto()  # for --portable, and where every size is fixed
     SEQUENCES = enum.auto()  # for --portable
+    OLDER_FORMS = enum.auto()  # for --opset and --ir-version
 
 
 PASSES: dict[Stage, tuple[Pass, ...]] = {
@@ -148,4 +150,5 @@ PASSES: dict[Stage, tuple[Pass, ...]] = {
     Stage.PIN: (input_shapes.PASS, pin_axes.PASS, output_shape.PASS, stale_annotation.PASS),
     Stage.BRANCHES: (constant_branches.LATE_PASS,),
     Stage.SEQUENCES: (fixed_sequences.PASS,),
+    Stage.OLDER_FORMS: (older_opset.PASS,),
 }

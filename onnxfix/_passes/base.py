@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -34,6 +35,7 @@ class Goal:
     ]  # the inputs that have one, with the nodes that read them
     # The batch axis of the outputs for which a trace above 1 shows it, or a declaration says it.
     batch_outputs: Mapping[str, int] = field(default_factory=dict)
+    newest_opset: float = math.inf  # it is set only while the opset is lowered
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import onnx_ir as ir
-from onnxscript.rewriter import RewriteRule, RewriteRuleSet
 
 from onnxfix._errors import InputError
 from onnxfix._passes.base import Context, Pass
 from onnxfix._rewrite.apply import run_rules
 from onnxfix._rewrite.edits import Rewrite
+from onnxfix._rewrite.pattern import rewriter
 from onnxfix._rewrite.tidy import drop_unused
 
 MATCHES_PER_NODE = 100  # the rewriter matches new nodes again, so a rule can go on for ever
@@ -24,13 +24,13 @@ def passes(rules: Iterable[Any]) -> list[Pass]:
     return [_as_pass(item, index) for index, item in enumerate(rules)]
 
 
-def _as_pass(item: object, index: int) -> Pass:
-    if not isinstance(item, RewriteRule | RewriteRuleSet):
+def _as_pass(item: Any, index: int) -> Pass:
+    if not isinstance(item, rewriter().RewriteRule | rewriter().RewriteRuleSet):
         raise InputError(
             f"rules[{index}] is {item!r}; it must be a RewriteRule, such as MyRule.rule() gives, "
             "or a RewriteRuleSet"
         )
-    rules = [item] if isinstance(item, RewriteRule) else list(item)
+    rules = [item] if isinstance(item, rewriter().RewriteRule) else list(item)
     name = getattr(item, "name", None) or f"rules[{index}]"
 
     def plan(context: Context) -> Rewrite:
@@ -72,10 +72,10 @@ def _unshare_types(node: ir.Node) -> None:
         value.type = copy.copy(value.type)
 
 
-def _bounded(rules: Sequence[RewriteRule], name: str, limit: int) -> RewriteRuleSet:
+def _bounded(rules: Sequence[Any], name: str, limit: int) -> list[Any]:
     matches = itertools.count(1)
 
-    def counted(rule: RewriteRule) -> RewriteRule:
+    def counted(rule: Any) -> Any:
         def try_rewrite(*arguments: Any, **keywords: Any) -> Any:
             replacement = rule.try_rewrite(*arguments, **keywords)
             if replacement is not None and next(matches) > limit:
@@ -83,7 +83,7 @@ def _bounded(rules: Sequence[RewriteRule], name: str, limit: int) -> RewriteRule
             return replacement
 
         twin = copy.copy(rule)
-        twin.try_rewrite = try_rewrite  # type: ignore[method-assign]
+        twin.try_rewrite = try_rewrite
         return twin
 
-    return RewriteRuleSet([counted(rule) for rule in rules])
+    return [counted(rule) for rule in rules]

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import onnx_ir as ir
-from onnxscript.rewriter import RewriteRuleSet
 
 from onnxfix._graphs import key
 from onnxfix._rewrite.edits import Edit, Port, Rewrite
 from onnxfix._rewrite.emit import Emitter, UnreadableSizeError
 from onnxfix._rewrite.expr import Expr, Result, descend
-from onnxfix._rewrite.pattern import signature
+from onnxfix._rewrite.pattern import rewriter, signature
 from onnxfix._rewrite.tidy import drop_unused
 
 
@@ -48,16 +50,16 @@ def _apply_rules(emitter: Emitter, rewrite: Rewrite, nodes: dict[str, ir.Node]) 
         for rule, decisions in rewrite.decisions.items()
     }
     rules = [
-        rule.rule(kind, decisions, emitter)
+        rule(kind, decisions, emitter).rule()
         for rule, decisions in pending.items()
         for kind in dict.fromkeys(signature(nodes[name]) for name in decisions)
     ]
     if rules:
-        run_rules(emitter.model, RewriteRuleSet(rules))
+        run_rules(emitter.model, rules)
     assert not any(pending.values()), f"a pattern misses the nodes decided for it: {pending}"
 
 
-def run_rules(model: ir.Model, rules: RewriteRuleSet) -> int:
+def run_rules(model: ir.Model, rules: Sequence[Any]) -> int:
     """Apply the rules in place, and count the matches."""
     absent = [
         (name, index)
@@ -65,7 +67,7 @@ def run_rules(model: ir.Model, rules: RewriteRuleSet) -> int:
         for index, value in enumerate(node.outputs)
         if not value.name
     ]
-    count = rules.apply_to_model(model)
+    count = rewriter().RewriteRuleSet(rules).apply_to_model(model)
     nodes = {v.name: node for node in model.graph.all_nodes() for v in node.outputs if absent}
     for name, index in absent:  # the rewriter names outputs that were left out
         outputs = nodes[name].outputs[index:] if name in nodes else ()

@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import abc
 import functools
+import importlib
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import onnx_ir as ir
-from onnxscript.rewriter import RewriteRuleClassBase
-from onnxscript.rewriter.pattern import Pattern
 
 from onnxfix._graphs import key
 from onnxfix._rewrite.emit import Emitter
 from onnxfix._rewrite.expr import Expr
 
+if TYPE_CHECKING:
+    from onnxscript.rewriter import RewriteRule
+
 Decision = TypeVar("Decision")
 Operand = ir.Value | Expr | None
 Signature = tuple[str, str, int]  # the domain, the operator and the number of outputs
+
+
+def rewriter() -> Any:
+    """Return `onnxscript.rewriter`. Its import takes 0.2 s, which a healthy model need not pay."""
+    return importlib.import_module("onnxscript.rewriter")
 
 
 def signature(node: ir.Node) -> Signature:
@@ -62,7 +69,7 @@ class Builder:
         )
 
 
-class PatternRule(RewriteRuleClassBase, Generic[Decision]):
+class PatternRule(abc.ABC, Generic[Decision]):
     """Replaces a node that matches `pattern`, if the analysis made a decision about it.
 
     A pattern cannot decide by itself, since where an axis goes is a question of the whole graph.
@@ -73,8 +80,6 @@ class PatternRule(RewriteRuleClassBase, Generic[Decision]):
     def __init__(
         self, kind: Signature, decisions: dict[str, Decision], emitter: Emitter | None
     ) -> None:
-        super().__init__(remove_nodes=not self.HAS_INNER_NODES)
-        self.name = ""  # the rewriter would write a name into the metadata of every new node
         self._kind, self._decisions, self._emitter = kind, decisions, emitter
         domain, self.op_type, count = kind
         # The keywords for the pattern's last node.
@@ -93,11 +98,18 @@ class PatternRule(RewriteRuleClassBase, Generic[Decision]):
         found = pattern.match(model, node.graph, node, check_nodes_are_removable=False)
         return dict(found.bindings) if found else None
 
+    def rule(self) -> RewriteRule:
+        """Return the rule. It has no name, which the rewriter would write into every new node."""
+        removes = not self.HAS_INNER_NODES
+        return rewriter().RewriteRule(self.pattern, self.rewrite, self.check, remove_nodes=removes)
+
+    pattern: Callable[..., Any]  # takes the rewriter's builder, and the pattern's variables
+
     @abc.abstractmethod
     def build(self, op: Builder, node: ir.Node, decision: Decision, /, **matched: Any) -> Any:
         """The values that replace the outputs of `node`. `matched` has the pattern's variables."""
 
-    def check(self, context: Any, **_: Any) -> bool:  # type: ignore[override]
+    def check(self, context: Any, **_: Any) -> bool:
         return key(context.root) in self._decisions and signature(context.root) == self._kind
 
     def rewrite(self, op: Any, output0: ir.Value, **matched: Any) -> Any:
@@ -115,5 +127,5 @@ class PatternRule(RewriteRuleClassBase, Generic[Decision]):
 
 
 @functools.cache
-def _compiled(rule: type[PatternRule[Any]], kind: Signature) -> Pattern:
-    return Pattern(rule(kind, {}, None).pattern)
+def _compiled(rule: type[PatternRule[Any]], kind: Signature) -> Any:
+    return rewriter().pattern.Pattern(rule(kind, {}, None).pattern)

@@ -142,6 +142,7 @@ class ShapeAnalysis:
     indexings: list[Indexing] = field(default_factory=list)
     across: list[Across] = field(default_factory=list)
     _facts: dict[type, dict[ir.Node, Any]] = field(default_factory=dict)
+    _shared: dict[type, Any] = field(default_factory=dict)
     _seen: dict[int, dict[Size, None]] = field(default_factory=dict)
 
     @functools.cached_property
@@ -176,6 +177,12 @@ class ShapeAnalysis:
     def facts(self, kind: type[Fact]) -> dict[ir.Node, Fact]:
         """The facts of one class, by the node that they are about."""
         return self._facts.setdefault(kind, {})
+
+    def shared(self, kind: type[Fact]) -> Fact:
+        """The one object of a class that the rules of several nodes fill together."""
+        if kind not in self._shared:
+            self._shared[kind] = kind()
+        return self._shared[kind]
 
     def note(self, node: ir.Node, fact: object) -> None:
         self.facts(type(fact))[node] = fact

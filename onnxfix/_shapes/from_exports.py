@@ -132,13 +132,13 @@ def choose(analysis: ShapeAnalysis, node: ir.Node, series: Series, clues: Clues)
     agreements = [Condition(found[0], other, True, node) for other in found[1:]]
     recurs = confirmed and bool(agreements) and all(_recurs(condition) for condition in agreements)
     fits = " and ".join(options) or "no known formula"
-    message = f"a number is {listed(series.values)} in the exports, which fits {fits}"
+    message = f"a size here is {listed(series.values)} in the exports, which fits {fits}"
     if agreements:
         message += f"; an export at {_parting_size(agreements[0])} would tell"
     elif found:
         message += "; a further export would confirm that"
     if not found:
-        choices.refuse(CODE, node, message, "keep that axis at one size")
+        choices.refuse(CODE, node, message, "give that axis a fixed size in --shape")
         return Size.of(traced)
     default, topic = LIMIT if recurs else None, str(traced)
     options = {LIMIT: found[0], **options} if recurs else options

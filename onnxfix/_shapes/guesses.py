@@ -165,8 +165,8 @@ class Choices:
         """Record, without a question, that the exports fit rarer formulas than `taken` too."""
         if rivals:
             readings = {str(size): size for size in (taken, *rivals)}
-            guess = Guess(code, node, readings, str(taken), is_fitted=True)
-            self.guesses[_question_id(node, f"rivals of {taken}")] = guess
+            guess = Guess(code, node, readings, str(taken), axes=axes_of(rivals), is_fitted=True)
+            self.guesses[_question_id(node, f"{rivals[0]} for {taken}")] = guess
 
     def mark_as_fitted(self, node: ir.Node, topic: str) -> None:
         name = _question_id(node, topic)

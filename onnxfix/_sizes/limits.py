@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from onnxfix._results import Limits
-from onnxfix._sizes.algebra import Kind, Pair, Size, Symbol
+from onnxfix._sizes.algebra import Kind, Pair, Size, Symbol, product, total
 from onnxfix._sizes.solver import Condition
 
 DENSE = 4096  # every size up to here is tried, and as many around the traced one
@@ -101,16 +102,55 @@ def limits_of(symbol: Symbol, conditions: Sequence[Condition]) -> Limits:
     return Limits(low, None if most >= LARGEST else most, step, low % step, tuple(others.tolist()))
 
 
-def joint(limits: Mapping[Symbol, Limits], conditions: Iterable[Condition]) -> Condition | None:
-    """A condition on several axes that sizes can break while each is within its own limits."""
-    random = np.random.default_rng(0)
-    drawn = {}
+def limits_among(
+    symbols: Iterable[Symbol], conditions: Sequence[Condition]
+) -> tuple[dict[Symbol, Limits], list[Condition]]:
+    """Return the limits of each axis, and those on several axes that these leave unsaid.
+
+    With a table of 448 positions, `past` takes up to 447 and so does `seq`, and `past+seq <= 448`.
+    """
+    limits = {symbol: limits_of(symbol, conditions) for symbol in symbols}
+    shared = (c for c in conditions if sum(symbol in limits for symbol in c.gap.symbols) > 1)
+    distinct = {(c.gap, c.equal): c for c in shared}.values()
+    drawn = _drawn(limits) if distinct else {}
+    joint = [c for c in distinct if not np.all(holds([c], drawn))]
+    bounds = {(c.gap, c.equal): c for c in (_as_bound(c, limits) for c in reversed(joint))}
+    for symbol in {s for c in bounds.values() if not c.equal for s in c.gap.symbols} & {*limits}:
+        least = {s: Size.of(own.min) for s, own in limits.items() if s is not symbol}
+        alone = [
+            replace(c, left=c.left.substitute(least.get), right=c.right.substitute(least.get))
+            for c in conditions
+        ]
+        if (most := limits[symbol].max) is not None:
+            wide = limits_of(symbol, alone).max
+            limits[symbol] = replace(limits[symbol], max=wide and max(wide, most))
+    kept: list[Condition] = []
+    for condition in sorted(bounds.values(), key=lambda c: (c.equal, c.gap.traced)):
+        if np.any(holds(kept, drawn) & ~holds([condition], drawn)):
+            kept.append(condition)
+    return limits, kept
+
+
+def _drawn(limits: Mapping[Symbol, Limits]) -> dict[Symbol, np.ndarray]:
+    random, drawn = np.random.default_rng(0), {}
     for symbol, own in limits.items():
         steps = ((own.max or 2 * max(symbol.traced, own.min, 32)) - own.min) // own.multiple_of
         drawn[symbol] = own.min + own.multiple_of * random.integers(0, steps + 1, DRAWS)
-    shared = (c for c in conditions if sum(symbol in drawn for symbol in c.gap.symbols) > 1)
-    distinct = {(c.gap, c.equal): c for c in shared}.values()
-    return next((c for c in distinct if not np.all(holds([c], drawn))), None)
+    return drawn
+
+
+def _as_bound(condition: Condition, limits: Mapping[Symbol, Limits]) -> Condition:
+    """Return `past+seq <= 448` for `seq == min(448, past+seq) - min(448, past)`, or any like it."""
+    symbols = condition.gap.symbols
+    if not {*symbols} <= {*limits} or limits[symbols[0]].max is None:
+        return condition
+    corner = {symbols[0]: limits[symbols[0]].max}
+    drawn = _drawn({s: replace(limits[s], max=2 * (limits[s].max or s.traced)) for s in symbols})
+    for size in (total(map(Size.of, symbols)), product(map(Size.of, symbols))):
+        bound = Condition(Size.of(size.evaluate(corner)), size, False, condition.node)
+        if np.array_equal(holds([bound], drawn), holds([condition], drawn)):
+            return bound
+    return condition
 
 
 def _repeats(found: np.ndarray, period: int) -> bool:

@@ -26,6 +26,8 @@ class Condition:
         return self.left - self.right
 
     def __str__(self) -> str:
+        if not self.equal and self.left.number is not None:
+            return f"{self.right} <= {self.left}"
         return f"{self.left} {'==' if self.equal else '>='} {self.right}"
 
 

@@ -96,12 +96,18 @@ class BaselineRun:
             return replace(self, runs=(*self.runs, (feed, job.runner.run(self.staged, feed))))
         return self
 
-    def check(self, job: Job, model: ir.Model, with_checker: bool = True) -> Verdict:
-        """`model` must give the same outputs, and the checker must have no new complaint."""
+    def check(self, job: Job, model: ir.Model, same_nodes: ir.Model | None = None) -> Verdict:
+        """`model` must give the same outputs, and the checker must have no new complaint.
+
+        If it differs from `same_nodes` only in its saved shapes, those meet the checker after the
+        runs at new sizes, which may withdraw some.
+        """
         runner = job.runner
         staged = runner.load(model)
         for feed, outputs in self.runs:
             try:
+                if same_nodes is not None:
+                    runner.redeclare(same_nodes, staged)
                 got = runner.run(staged, feed)
             except RunError as error:
                 return Verdict(self.name, str(error), blamed(model, error), error)
@@ -116,7 +122,7 @@ class BaselineRun:
                 analysis = job.analyse(self.staged.model, self.request)
                 node = first_divergence(runner, analysis, model, feed, [feed])
                 return Verdict(self.name, why, node or last_node(model))
-        why = self.new_complaint(job, model, staged) if with_checker else None
+        why = self.new_complaint(job, model, staged) if same_nodes is None else None
         return Verdict(self.name, why, last_node(model))
 
     def new_complaint(

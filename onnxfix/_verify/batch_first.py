@@ -14,7 +14,7 @@ from onnxfix._verify.job import Job
 from onnxfix._verify.runner import Feed
 from onnxfix._verify.runtime import RunError
 
-AGAINST = "the repaired model, with its rows in two orders"
+AGAINST = "the repaired model, with its samples in two orders"
 ORDER = [1, 2, 0]
 
 

@@ -51,6 +51,17 @@ class Tolerance:
         rtol, norm = self.tighter.get(output or "", (1, 1))
         return replace(self, rtol=self.rtol * rtol, norm=self.norm * norm, tighter={})
 
+    def or_looser(self, other: Tolerance, outputs: Sequence[str]) -> Tolerance:
+        """Return the tolerance that is, for each output, the looser of the two."""
+        rtol, norm = max(self.rtol, other.rtol), max(self.norm, other.norm)
+        tighter = {
+            name: (max(a.rtol, b.rtol) / (rtol or 1), max(a.norm, b.norm) / (norm or 1))
+            for name, a, b in zip(
+                outputs, map(self.of, outputs), map(other.of, outputs), strict=True
+            )
+        }
+        return replace(self, rtol=rtol, norm=norm, tighter=tighter)
+
     def difference(self, got: Any, want: Any) -> str | None:
         """Why `got` is certainly not `want`, or None."""
         found = self.compare(got, want)

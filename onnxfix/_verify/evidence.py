@@ -52,7 +52,7 @@ def grade(axis: Axis, demands: Demands, comparisons: Sequence[Comparison]) -> Ax
     agreed = [c for c in own if c.doubt is None and c.answer not in voided]
     if demands.outputs:
         told = [c for c in agreed if c.discriminating and axis.name not in c.flat]
-    else:  # no output rests on the data, so the original agrees with itself at any size
+    else:  # no output depends on the inputs' values, so the original agrees with itself at any size
         told = [c for c in agreed if c.answer is OracleKind.TRUE]
     outside = [c for c in told if c.answer is not OracleKind.STEPS]
     reason = _lack(axis.name, demands, agreed, told)
@@ -74,13 +74,13 @@ def _lack(
 ) -> str | None:
     """Return why no comparison counts at all, if none does."""
     if not told and not demands.outputs:
-        return "no output rests on the data, so only true outputs can verify it"
+        return "no output depends on the inputs' values, so only true outputs can verify it"
     if not agreed:
-        return demands.no_oracle or "no independent output covers it"
+        return demands.no_oracle or "its values were not compared with anything"
     if all(c.answer is OracleKind.STEPS for c in agreed):
-        return "that would not show a window or a branch at longer sizes"
+        return "stepping with its own cache cannot show a fault at longer sizes"
     if not told and all(name in c.flat for c in agreed):
-        return "the example is the same all along it, which hides most faults"
+        return "the example is constant along this axis, which hides most faults"
     return None
 
 
@@ -108,7 +108,7 @@ def _reach(axis: Axis, demands: Demands, told: list[Comparison]) -> tuple[int, s
         return reach, None if reach > 1 or demands.top == 1 else "no larger batch was compared"
     takes_longer = demands.top is None or demands.top > traced
     if reach <= traced and takes_longer and not demands.has_exports:
-        return 0, f"no independent output covers more than {traced}"
+        return 0, f"it was not compared beyond the traced size, {traced}"
     return max(reach, traced), None
 
 

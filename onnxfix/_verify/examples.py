@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix._errors import InputError, OptionError
-from onnxfix._files import read_npz
+from onnxfix._files import read_arrays
 from onnxfix._graphs import real_inputs
 from onnxfix._options import Arrays, Options, unknown
 from onnxfix._results import listed
@@ -41,7 +41,7 @@ class Example:
 
 
 def read_examples(model: ir.Model, request: Request, options: Options) -> list[Example]:
-    inputs, expected = _several(options.inputs), _several(options.expect)
+    inputs, expected = named_inputs(model, options), _several(options.expect)
     if expected and len(expected) != len(inputs):
         counts = f"{len(expected)} for {len(inputs)}"
         raise OptionError("expect", f"is needed once for each example of inputs, not {counts}")
@@ -54,6 +54,29 @@ def read_examples(model: ir.Model, request: Request, options: Options) -> list[E
         outputs = in_order(arrays, names, "expect")
         examples[index] = replace(examples[index], outputs=outputs, source=options.expect_name)
     return examples
+
+
+def named_inputs(model: ir.Model, options: Options) -> list[Mapping[str, Any]]:
+    """Return each example by the names of the inputs. Unnamed arrays go by their order."""
+    names, examples = [value.name or "" for value in real_inputs(model)], []
+    for arrays in _several(options.inputs):
+        if list(arrays) == [f"arr_{k}" for k in range(len(arrays))] and "arr_0" not in names:
+            if len(arrays) != len(names):
+                raise InputError(
+                    f"inputs: an example has {len(arrays)} unnamed arrays, and the model takes "
+                    f"{listed(names)}; name them, as numpy.savez(file, name=array) does"
+                )
+            arrays = dict(zip(names, arrays.values(), strict=True))
+        examples.append(_without_constants(arrays, options))
+    return examples
+
+
+def _without_constants(arrays: Mapping[str, Any], options: Options) -> Mapping[str, Any]:
+    for name in arrays.keys() & options.constants.keys():
+        stated = options.constants[name]
+        if not np.array_equal(np.ravel(np.asarray(arrays[name], stated.dtype)), stated.ravel()):
+            raise InputError(f"inputs: an example has another value for {name!r} than --const")
+    return {name: array for name, array in arrays.items() if name not in options.constants}
 
 
 def in_order(truth: Any, names: Sequence[str], source: str) -> Sequence[Any]:
@@ -83,12 +106,13 @@ def with_example_ranks(request: Request, examples: Sequence[Example]) -> Request
 
 def _several(given: Arrays | Sequence[Arrays]) -> list[Mapping[str, Any]]:
     sources: Any = given if isinstance(given, list | tuple) else [given]
+    sources = [{"arr_0": one} if hasattr(one, "__array__") else one for one in sources]
     if not all(isinstance(source, Mapping | str | os.PathLike) for source in sources):
         raise InputError(
-            "inputs and expect take a dict of arrays by name, the path of a .npz file, "
-            "or a list of those"
+            "inputs and expect take a dict of arrays by name, an array, the path of a .npz or "
+            ".npy file, or a list of those"
         )
-    return [source if isinstance(source, Mapping) else read_npz(source) for source in sources]
+    return [source if isinstance(source, Mapping) else read_arrays(source) for source in sources]
 
 
 def _as_inputs(model: ir.Model, request: Request, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -103,9 +127,9 @@ def _as_inputs(model: ir.Model, request: Request, given: Mapping[str, Any]) -> d
         if item is None and isinstance(value.type, ir.OptionalType):
             inputs[name] = None
         elif isinstance(value.type, ir.SequenceType):
-            inputs[name] = [_as_array(value, element) for element in item]
+            inputs[name] = [as_array(value, element) for element in item]
         else:
-            inputs[name] = array = _as_array(value, item)
+            inputs[name] = array = as_array(value, item)
             dims = enumerate(zip(request.inputs.get(name) or (), array.shape, strict=False))
             off = [axis for axis, (term, size) in dims if isinstance(term, int) and term != size]
             # A static model is yet to get its batch, along axis 0 or else along axis 1.
@@ -118,7 +142,7 @@ def _as_inputs(model: ir.Model, request: Request, given: Mapping[str, Any]) -> d
     return inputs
 
 
-def _as_array(value: ir.Value, item: Any) -> np.ndarray:
+def as_array(value: ir.Value, item: Any) -> np.ndarray:
     try:
         array = np.asarray(item)
     except ValueError as error:

@@ -27,7 +27,9 @@ def not_verified(node: ir.Node | None, message: str, advice: str) -> RefusalErro
 
 
 def outside_limits(node: ir.Node | None, message: str) -> RefusalError:
-    return RefusalError([refused("outside-limits", node, message, "ask for sizes within that")])
+    return RefusalError(
+        [refused("outside-limits", node, message, "ask for sizes within these limits")]
+    )
 
 
 def limit_note(node: ir.Node | None, message: str) -> Finding:

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from onnxfix._shapes.roles import Role, is_mask
 from onnxfix._sizes.algebra import Size
+from onnxfix._verify.compare import Tolerance
 from onnxfix._verify.runtime import RunError
 
 STYLES = ("signed", "positive", "ones", "zeros")  # tried in turn until the original runs
@@ -140,6 +141,15 @@ def amplified(
 ) -> dict[str, Any]:
     """The feed with these inputs scaled up, and all of one sign unless `signed`."""
     return dict(feed) | {n: scaled(feed[n] if signed else abs(feed[n]), factor) for n in names}
+
+
+def shaken(feed: Mapping[str, Any], names: Sequence[str], tolerance: Tolerance) -> dict[str, Any]:
+    """The feed with a rounding error in each element of these inputs."""
+    random, result = np.random.default_rng(0), dict(feed)
+    for name in names:
+        step = max(tolerance.rtol / 100, 2.0**-10 * (feed[name].itemsize <= 2))
+        result[name] = scaled(feed[name], 1 + step * random.uniform(-1, 1, feed[name].shape))
+    return result
 
 
 def signals(feed: Mapping[str, Any], inputs: Sequence[ir.Value]) -> list[str]:

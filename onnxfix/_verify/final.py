@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnxfix._passes.batch import own_scale
 from onnxfix._results import Axis, Finding, Limits
 from onnxfix._shapes.guesses import Prior
-from onnxfix._sizes.limits import holds, joint, limits_of
+from onnxfix._sizes.limits import holds, limits_among
+from onnxfix._sizes.solver import Condition
 from onnxfix._verify import grading, non_finite
 from onnxfix._verify.candidate import Candidate
 from onnxfix._verify.evidence import Comparison
@@ -25,6 +26,7 @@ class Grades:
 
     axes: tuple[Axis, ...]
     notes: list[Finding]
+    joint_limits: tuple[Condition, ...]
     meets_truth: bool = False  # whether it was compared with true outputs at any size
 
 
@@ -35,15 +37,16 @@ def check(job: Job, candidate: Candidate, stated: Mapping[str, str]) -> Grades:
     """
     analysis, request = candidate.analysis, candidate.request
     conditions, symbols = analysis.solver.conditions(), analysis.reading.binding.symbols
-    limits = {name: limits_of(symbol, conditions) for name, symbol in symbols.items()}
+    by_symbol, shared = limits_among(symbols.values(), conditions)
+    limits = {name: by_symbol[symbol] for name, symbol in symbols.items()}
     _check_wishes(job, candidate, limits)
     axes = [
         Axis(n, "unchecked", n == request.batch, request.axes[n].traced, limits[n]) for n in limits
     ]
-    notes = []
-    if shared := joint({s: limits[name] for name, s in symbols.items()}, conditions):
-        message = f"each axis's limits hold with the others as traced; together they need {shared}"
-        notes.append(limit_note(shared.node, message))
+    notes = [
+        replace(limit_note(c.node, "several axes are limited together"), after=str(c))
+        for c in shared
+    ]
     if quantizer := own_scale.first_sharing(analysis):
         notes.append(
             coupling.coupling_note(
@@ -53,7 +56,7 @@ def check(job: Job, candidate: Candidate, stated: Mapping[str, str]) -> Grades:
     guesses = [guess for guess in candidate.guesses if not guess.is_stated_in(stated)]
     if candidate.baseline is None:
         grading.refuse_open_questions([g for g in guesses if g.prior is not Prior.LIKELY])
-        return Grades(tuple(axes), notes)
+        return Grades(tuple(axes), notes, tuple(shared))
     validation = Validation(job, candidate, candidate.baseline, limits)
     comparisons = _compare(validation)
     if complaint := candidate.baseline.last_complaint(job, candidate.model):
@@ -63,9 +66,8 @@ def check(job: Job, candidate: Candidate, stated: Mapping[str, str]) -> Grades:
         axes = grading.without_numbers(validation, axes, source)
     if job.options.require:
         grading.require_verified(validation, axes)
-    return Grades(
-        tuple(axes), notes + validation.notes, any(run.could_fail for run in validation.confirmed)
-    )
+    meets_truth = any(run.could_fail for run in validation.confirmed)
+    return Grades(tuple(axes), notes + validation.notes, tuple(shared), meets_truth)
 
 
 def _compare(validation: Validation) -> list[Comparison]:

@@ -35,7 +35,7 @@ def graded(
     for axis in axes:
         first = _by_comparisons(validation, axis, comparisons)
         if axis.batch and validation.candidate.needs_rows and first.reason:
-            raise validation.refusal(None, {}, f"the rows could not be checked: {first.reason}")
+            raise validation.refusal(None, {}, f"the samples could not be checked: {first.reason}")
         # The original's own samples verify a batch in whichever layout the guesses gave it.
         by_rows = any(c.answer is OracleKind.ROWS and c.discriminating for c in comparisons)
         others[axis.name] = [] if axis.batch and by_rows and not first.reason else list(asked)
@@ -187,8 +187,7 @@ def require_verified(validation: Validation, axes: list[Axis]) -> None:
                 continue
             if (
                 top is None
-                or validation.prober.at(validation.request.sizes, axis.name, top)[axis.name]
-                > axis.verified_up_to
+                or validation.prober.toward(axis.name, top)[axis.name] > axis.verified_up_to
             ):
                 reasons.append(
                     f"{axis.name} is verified up to {axis.verified_up_to}, short of its range"

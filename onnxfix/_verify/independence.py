@@ -40,7 +40,11 @@ def output_axes(
             if not error.is_verdict:
                 raise NoVerdictError([cannot_run(baseline.staged.model, error)]) from error
     if axes is None:
-        message = "the rows meet here" if node else "the rows could not be shown to be independent"
+        message = (
+            "the samples depend on each other from this node on"
+            if node
+            else "the samples could not be shown to be independent"
+        )
         raise RefusalError([refused("rows-differ", node or last_node(analysis.model), message, "")])
     return axes
 

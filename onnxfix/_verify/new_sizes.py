@@ -131,21 +131,21 @@ def _run_example(validation: Validation, example: Example) -> Run | None:
         )
     except RunError as error:
         if example.outputs is not None and not error.is_verdict:
-            why = f"the result could not be held against {example.source}: {error}"
+            why = f"the result could not be compared with {example.source}: {error}"
             advice = "raise the budget, or give a smaller example"
             raise NoVerdictError(
                 validation.refusal(None, sizes or {}, why, advice).findings
             ) from error
         if example.outputs is None or sizes is None:
             return _unused(validation, example, str(error))
-        if any(not validation.limits[name].accepts(size) for name, size in sizes.items()):
+        if not validation.takes(sizes):
             return _unused(validation, example, "it lies outside the model's limits")
         node = blamed(validation.analysis.model, error)
-        why = f"the model fails on the example that expect is for: {error}"
+        why = f"the model fails on the example that has expected outputs: {error}"
         raise validation.refusal(
             node, sizes, why, "check the example against the source"
         ) from error
-    within = sizes is not None and all(validation.limits[n].accepts(s) for n, s in sizes.items())
+    within = sizes is not None and validation.takes(sizes)
     return _accept(validation, run) if within else run
 
 
@@ -157,6 +157,10 @@ def _unused(validation: Validation, example: Example, why: str) -> Run | None:
         )
     arrays = {name: a for name, a in example.inputs.items() if isinstance(a, np.ndarray)}
     shapes = ", ".join(name + listed(array.shape) for name, array in arrays.items())
+    if validation.job.options.must_take_inputs:
+        limits = "; ".join(f"{name} takes {own}" for name, own in validation.limits.items())
+        message = f"the result would not take {shapes} either ({limits or 'it is static'}): {why}"
+        raise outside_limits(last_node(validation.candidate.model), message)
     message = f"{shapes} was not run as it is: {why}"
     validation.notes.append(Finding("unused-example", None, "note", message))
     return None
@@ -274,7 +278,7 @@ def _met_table_limit(
         if not 0 < fitting < len(longer):
             continue
         most = longer[fitting - 1]
-        note = limit_note(node, f"positions run off a table beyond {name}={most}")
+        note = limit_note(node, f"a table of positions ends at {name}={most}")
         if (
             validation.job.options.ranges.get(name, (1, None))[1]
             or validation.request.axes[name].pin

@@ -109,18 +109,20 @@ class Prober:
     def ends(self) -> list[tuple[str, Sizes]]:
         """Each end of each range, with the other axes as traced or as near to that as they may."""
         return [
-            (
-                name,
-                self.at(
-                    self.with_rows(self.start, 1) if name in self.lengths else self.request.sizes,
-                    name,
-                    end,
-                ),
-            )
+            (name, self.toward(name, end))
             for name, ends in self.options.ranges.items()
             for end in ends
             if end is not None and name in self.limits and not self.request.axes[name].pin
         ]
+
+    def toward(self, name: str, end: int) -> Sizes:
+        """One axis as near to `end` as it can go. Where a sum is limited, the others make room."""
+        usual = self.with_rows(self.start, 1) if name in self.lengths else self.request.sizes
+        least = usual | {other: self.bounds(other)[0] for other in self.lengths if other != name}
+        options = (self.at(sizes, name, end) for sizes in (usual, least))
+        at = self.analysis.reading.binding.at
+        fitting = (sizes for sizes in options if holds(self._conditions, at(sizes)))
+        return min(fitting, key=lambda sizes: abs(sizes[name] - end), default=usual)
 
     def extremes(self, name: str) -> list[list[Sizes]]:
         """For a true output to judge: the least size, far larger ones and the next, best first.

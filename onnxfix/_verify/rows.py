@@ -107,7 +107,7 @@ def mismatch(
         if (found := tolerance.compare(got, want)) is None:
             return None
         first = found if first is None or (first.certain and not found.certain) else first
-    return first or Difference("the rows' answers differ in shape")
+    return first or Difference("the samples' outputs differ in shape")
 
 
 def _joined(parts: Sequence[Part], order: Sequence[int], axis: int) -> Iterator[Any]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,12 +13,14 @@ import onnx_ir as ir
 
 from onnxfix._families import RANDOM
 from onnxfix._files import Document
+from onnxfix._graphs import dims_of
 from onnxfix._rewrite.tidy import drop_unused
 from onnxfix._verify.compare import Tolerance
 from onnxfix._verify.runtime import RunError, Runtime
 
 Feed = Mapping[str, Any]
 Outputs = list[Any]
+LARGEST_EVALUATED = 1 << 30  # bytes of weights, which the evaluator is sent whole
 SEEDED = ("Bernoulli", "Multinomial")
 
 
@@ -54,6 +58,7 @@ class Runner:
     tolerance: Tolerance
     draw: Draw  # what random operators give
     _last: tuple[tuple[bytes, bool], Feed, Outputs] | None = None
+    _last_model: ir.Model | None = None
 
     def load(self, model: ir.Model) -> StagedModel:
         draws = any(node.op_type in SEEDED for node in _nodes(model))
@@ -81,12 +86,45 @@ class Runner:
         (result,) = self.runtime.run(staged.data, [feed], optimize=optimize)
         if isinstance(result, RunError):
             raise result
-        self._last = session, feed, result
+        self._last, self._last_model = (session, feed, result), staged.model
         return result
+
+    def redeclare(self, before: ir.Model, staged: StagedModel) -> None:
+        """Take the last run for one of `staged`, if it was of `before`, which has the same nodes.
+
+        Without optimisation, saved shapes change no value. They only decide whether the model loads
+        and takes the feed, and that is tried.
+        """
+        if self._last is None or self._last_model is not before or staged.draws:
+            return
+        (_, optimize), feed, outputs = self._last
+        if optimize or not declares(staged.model, feed):
+            return
+        self.runtime.run(staged.data, [])
+        self._last, self._last_model = ((staged.data, False), feed, outputs), staged.model
 
     def evaluate(self, staged: StagedModel, feed: Feed) -> Outputs:
         """Run in ONNX's reference evaluator, which is slow but knows every opset."""
-        return self.runtime.evaluate(staged.data, feed)
+        if sum(map(os.path.getsize, self._weight_paths())) > LARGEST_EVALUATED:
+            raise RunError("the model is too large for ONNX's reference evaluator")
+        whole = self.document.to_proto(self.without_chance(staged.model))
+        return self.runtime.evaluate(whole.SerializeToString(), feed)
+
+    def _weight_paths(self) -> Iterator[Path]:
+        return (self.document.weights_folder / file for file in self.document.weight_files)
+
+
+def declares(model: ir.Model, feed: Feed) -> bool:
+    """Whether the shapes of the model's inputs admit this feed."""
+    values = {value.name: value for value in model.graph.inputs}
+    for name, array in feed.items():
+        if name not in values:
+            return False
+        if (dims := dims_of(values[name])) is not None and isinstance(array, np.ndarray):
+            pairs = zip(dims, array.shape, strict=False)
+            if len(dims) != array.ndim or any(isinstance(a, int) and a != b for a, b in pairs):
+                return False
+    return True
 
 
 def same_feed(a: Feed, b: Feed) -> bool:

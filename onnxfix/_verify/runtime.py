@@ -3,29 +3,25 @@
 import bisect
 import contextlib
 import os
-import pickle
 import re
-import signal
-import subprocess
-import sys
-import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, ClassVar, Literal, cast
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from typing_extensions import Self
 
-from onnxfix._budget import Budget, seconds_left
+from onnxfix._budget import Budget, OutOfTimeError
 from onnxfix._errors import InputError, RuntimeLostError
+from onnxfix._verify import child
+from onnxfix._verify.child import ChildDiedError, Reply, not_started
 
 Failure = Literal["load", "run", "crash", "timeout", "memory"]
 # An index is out of range; an operator is unknown; it has no kernel; the kernel rejects the type.
 Cause = Literal["index", "operator", "kernel", "type"]
 
 Session = tuple[bytes, str]  # a model, and the level of optimisation
-Reply = tuple[Any, str | None]  # a result, or an error message
 
 _START_SECONDS = 120.0
 _LONGEST_WAIT = 1e6  # timers overflow on far larger numbers
@@ -34,16 +30,8 @@ _PLAIN = "ORT_DISABLE_ALL"
 # Bytes of an input. The last level of optimisation pads channels to 8 or 16, so an image of three
 # may take five times the memory.
 _LARGE = 64 << 20
-# The path is handed over whole, since an embedded Python ignores PYTHONPATH.
-_LAUNCH = (
-    "import sys; sys.path[:] = sys.argv[3:]; "
-    "import runpy; runpy.run_path(sys.argv[2], None, '__main__')"
-)
 # The signals with which a model can bring the runtime down. Any other comes from outside.
 _FAULTS = ("SIGSEGV", "SIGFPE", "SIGABRT", "SIGBUS", "SIGILL", "SIGTRAP")
-_WORKER = Path(__file__).absolute().with_name("worker.py")
-_GREETING = "onnxfix worker\n"
-_SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
 
 _OUT_OF_MEMORY = re.compile(
     r"MemoryError|bad_alloc|bad allocation|Failed to allocate memory|Available memory of"
@@ -90,128 +78,32 @@ class RunError(Exception):
         return self.kind in ("load", "run")
 
 
-class _ChildDiedError(Exception):
-    """The child has gone without a reply. `cause` is a signal's name, or an exit status."""
-
-    def __init__(self, cause: str, last_words: str) -> None:
-        super().__init__(f"({cause}): {last_words}" if last_words else f"({cause})")
-        self.cause = cause
-
-
-def _launch(log: IO[bytes]) -> subprocess.Popen[bytes]:
-    if not sys.executable or getattr(sys, "frozen", False):
-        raise OSError("sys.executable names no interpreter")
-    paths = [path for path in sys.path if isinstance(path, str)]
-    return subprocess.Popen(
-        # Run as a script, its folder would come first on the path and hide other modules.
-        [sys.executable, "-c", _LAUNCH, _GREETING, _WORKER, *paths],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=log,
-        env={**os.environ, **_SETTINGS},
-    )
-
-
-def _not_started(why: object) -> RuntimeLostError:
-    return RuntimeLostError(
-        f"cannot start the Python interpreter {sys.executable!r}, in which ONNX Runtime is to run: "
-        f"{why}; sys.executable must name one that can import onnxruntime"
-    )
-
-
-class _Child:
-    """One worker process and its pipes."""
-
-    def __init__(self) -> None:
-        self.ready = False
-        self._expired = False
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        try:
-            self._process = _launch(self._log)
-        except (OSError, ValueError) as error:
-            self._log.close()
-            raise _not_started(error) from error
-        self._requests = cast(IO[bytes], self._process.stdin)
-        self._replies = cast(IO[bytes], self._process.stdout)
-
-    def alive(self) -> bool:
-        return self._process.poll() is None
-
-    def ask(self, request: list[Any], seconds: float) -> Reply:
-        """The result or the error message. Raises if the child dies, or runs out of time."""
-        with self._deadline(seconds):
-            # Start-up hooks such as sitecustomize may have printed first.
-            if not self.ready and _GREETING.encode() not in self._replies:
-                raise EOFError
-            self.ready = True
-            pickle.dump(request, self._requests, pickle.HIGHEST_PROTOCOL)
-            self._requests.flush()
-            result, message = pickle.load(self._replies)
-        return result, message
-
-    @contextlib.contextmanager
-    def _deadline(self, seconds: float) -> Iterator[None]:
-        timer = threading.Timer(min(seconds, seconds_left()), self._expire)
-        timer.daemon = True
-        try:
-            timer.start()
-            yield
-        except (EOFError, OSError, pickle.UnpicklingError):
-            raise self._post_mortem(seconds) from None
-        except BaseException:
-            self.stop()  # a reply is still owed, and would answer the wrong request
-            raise
-        finally:
-            timer.cancel()
-        if self._expired:
-            self.stop()
-
-    def _expire(self) -> None:
-        self._expired = True
-        self._process.kill()
-
-    def _post_mortem(self, seconds: float) -> RunError | _ChildDiedError:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 4096))
-        last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-        self.stop()
-        if self._expired:
-            seconds_left()
-            message = f"no answer within {seconds:g} s; raise the limit with --check-seconds"
-            return RunError(message, "timeout")
-        code = self._process.returncode
-        cause = {-number: number.name for number in signal.Signals}.get(code, f"status {code}")
-        return _ChildDiedError(cause, _trim(last_words))
-
-    def stop(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        for stream in (self._requests, self._replies, self._log):
-            with contextlib.suppress(OSError):
-                stream.close()
-
-
 class Runtime:
-    """ONNX Runtime on the CPU, for staged models whose weights lie in `weights_folder`."""
+    """ONNX Runtime on the CPU, for models whose `weight_files` lie below `weights_folder`."""
 
     _versions: ClassVar[tuple[int, int] | None] = None
     _descriptions: ClassVar[dict[tuple[str, ...], list[tuple[Any, ...]]]] = {}
 
     def __init__(
-        self, weights_folder: Path, budget: Budget, custom_ops: Sequence[str] = ()
+        self,
+        weights_folder: Path,
+        budget: Budget,
+        custom_ops: Sequence[str] = (),
+        weight_files: Sequence[str] = (),
     ) -> None:
         for library in custom_ops:
             if not os.path.isfile(library):
                 raise InputError(f"the custom-ops library {os.fspath(library)!r} does not exist")
         self._folder = os.path.abspath(weights_folder)
+        self._files = list(weight_files)
         self._libraries = [os.path.abspath(library) for library in custom_ops]
         self._budget = budget
         self._seconds = min(budget.check_seconds, _LONGEST_WAIT)
         self._loaded: Session | None = None
         self._lock = threading.RLock()
         self._closed = False
-        self._child = _Child()
+        self._child = child.take()
+        self._is_set_up = False
 
     def __enter__(self) -> Self:
         return self
@@ -220,8 +112,13 @@ class Runtime:
         self.close()
 
     def close(self) -> None:
+        if self._closed:
+            return
         self._closed = True
-        self._child.stop()
+        if self._loaded is not None and self._child.alive():  # it maps weights that are to go
+            with contextlib.suppress(ChildDiedError, TimeoutError, OutOfTimeError):
+                self._child.ask(["unload"], self._seconds)
+        child.release(self._child)
 
     def run(
         self, model: bytes, feeds: Sequence[Mapping[str, Any]], *, optimize: bool = False
@@ -248,7 +145,7 @@ class Runtime:
             self._loaded = None
 
     def evaluate(self, model: bytes, feed: Mapping[str, Any]) -> list[Any]:
-        """The outputs of ONNX's reference evaluator, if it gives them quickly."""
+        """What ONNX's reference evaluator gives, if it is quick. The model holds its weights."""
         with self._lock:
             seconds = min(self._seconds, _EVALUATOR_SECONDS)
             result, message = self._ask(["evaluate", model, dict(feed)], seconds)
@@ -301,29 +198,32 @@ class Runtime:
         A child that dies has given no verdict, so a new one is asked. Only a crash that comes
         again is put down to the model.
         """
-        with contextlib.suppress(_ChildDiedError):
+        with contextlib.suppress(ChildDiedError):
             return self._ask_once(request, seconds, session)
         try:
             return self._ask_once(request, seconds, session)
-        except _ChildDiedError as death:
+        except ChildDiedError as death:
             if death.cause.startswith("SIG") and death.cause not in _FAULTS:
                 raise RuntimeLostError(
                     f"ONNX Runtime's process was killed twice {death}, so the model is not "
                     "checked; the system does that when it runs out of memory"
                 ) from None
             if not self._child.ready:
-                raise _not_started(f"it ended {death}") from None
-            raise RunError(f"ONNX Runtime crashed {death}", "crash") from None
+                raise not_started(f"it ended {death}") from None
+            raise RunError(f"ONNX Runtime crashed {_trim(str(death))}", "crash") from None
 
     def _ask_once(self, request: list[Any], seconds: float, session: Session | None) -> Reply:
-        self._start()
-        if session is not None and self._loaded != session:
-            self._loaded = None
-            _, message = self._child.ask(["load", *session], self._seconds)
-            if message is not None:
-                return None, message
-            self._loaded = session
-        return self._child.ask(request, seconds) if request else (None, None)
+        try:
+            self._start()
+            if session is not None and self._loaded != session:
+                self._loaded = None
+                _, message = self._child.ask(["load", *session], self._seconds)
+                if message is not None:
+                    return None, message
+                self._loaded = session
+            return self._child.ask(request, seconds) if request else (None, None)
+        except TimeoutError as error:
+            raise RunError(f"{error}; raise the limit with --check-seconds", "timeout") from None
 
     def _start(self) -> None:
         """Wait for a child that is set up, starting one if the last has gone."""
@@ -331,20 +231,22 @@ class Runtime:
             raise ValueError("the Runtime is closed")
         if not self._child.alive():
             self._child.stop()
-            self._child, self._loaded = _Child(), None
-        if self._child.ready:
+            self._child, self._loaded, self._is_set_up = child.Child(), None, False
+        if self._is_set_up:
             return
         memory = int(min(self._budget.check_memory, 2**30) * 2**30)
         try:
-            self._child.ask([self._folder, memory, self._seconds, self._libraries], _START_SECONDS)
-        except RunError:
-            raise _not_started(f"it gave no sign within {_START_SECONDS:g} s") from None
+            settings = self._folder, self._files, memory, self._seconds, self._libraries
+            self._child.ask(["set_up", *settings], _START_SECONDS)
+        except TimeoutError:
+            raise not_started(f"it gave no sign within {_START_SECONDS:g} s") from None
         for library in self._libraries:
             if message := self._child.ask(["register", library], self._seconds)[1]:
                 self._child.stop()
                 raise InputError(
                     f"cannot load the custom-ops library {library!r}: {_trim(message)}"
                 )
+        self._is_set_up = True
 
     def _call(self, kind: Failure, *request: Any, session: Session | None = None) -> Any:
         try:

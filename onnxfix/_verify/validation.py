@@ -18,11 +18,12 @@ from onnxfix._graphs import last_node
 from onnxfix._results import Finding, Limits
 from onnxfix._shapes import roles
 from onnxfix._shapes.roles import Role
+from onnxfix._sizes.limits import holds
 from onnxfix._verify.baseline import BaselineRun
 from onnxfix._verify.candidate import Candidate
 from onnxfix._verify.compare import largest_gap
 from onnxfix._verify.failures import check_failed
-from onnxfix._verify.feeds import GAINS, Sampler, amplified, scaled, signals
+from onnxfix._verify.feeds import GAINS, Sampler, amplified, scaled, shaken, signals
 from onnxfix._verify.job import Job
 from onnxfix._verify.probes import Prober, Sizes
 from onnxfix._verify.runner import Feed, Outputs, StagedModel
@@ -101,6 +102,12 @@ class Validation:
         masks = (value.name or "" for value in self.sampler.inputs if self.sampler.is_mask(value))
         return feed | {name: np.ones_like(feed[name]) for name in masks}
 
+    def takes(self, sizes: Sizes) -> bool:
+        """Whether the sizes are within each axis's limits, and within those on several axes."""
+        shared = (c for c in self.analysis.solver.conditions() if len(c.gap.symbols) > 1)
+        is_within = all(self.limits[name].accepts(size) for name, size in sizes.items())
+        return is_within and bool(holds(shared, self.binding.at(sizes)))
+
     def run(self, feed: Feed) -> Outputs:
         return self.runner.run(self.staged, feed)
 
@@ -161,11 +168,7 @@ class Validation:
         return False
 
     def _shaken(self, feed: Feed) -> Feed:
-        random, shaken = np.random.default_rng(0), dict(feed)
-        for name in signals(feed, self.sampler.inputs):
-            step = max(self.runner.tolerance.rtol / 100, 2.0**-10 * (feed[name].itemsize <= 2))
-            shaken[name] = scaled(feed[name], 1 + step * random.uniform(-1, 1, feed[name].shape))
-        return shaken
+        return shaken(feed, signals(feed, self.sampler.inputs), self.runner.tolerance)
 
     def refusal(
         self, node: ir.Node | None, sizes: Sizes, why: str, advice: str = REPORT_IT

@@ -14,6 +14,7 @@ import math
 import os
 import pickle
 import queue
+import re
 import signal
 import sys
 import threading
@@ -26,18 +27,29 @@ import onnxruntime as ort
 
 _FATAL_ONLY = 4
 _MEBIBYTE = 1 << 20
+# In protobuf's encoding: the key "location", the length of its value, and that value's first byte.
+_LOCATION = re.compile(rb"(\n\x08location\x12[\x80-\xff]?[\x01-\x7f]).", re.DOTALL)
 # Element types that `InferenceSession.run` cannot turn into arrays.
 _NOT_IN_NUMPY = ("(bfloat16)", "(float8")
 
 
 class Worker:
-    def __init__(self, folder: str, memory: int, libraries: list[str]) -> None:
-        self._folder = folder
-        self._libraries = libraries
+    def __init__(self) -> None:
+        self.seconds = 60.0
+        self._folder = ""
+        self._libraries: list[str] = []
         self._session: Any = None
         ort.set_default_logger_severity(_FATAL_ONLY)
         ort.disable_telemetry_events()
-        _limit_memory(memory, Path(folder))
+
+    def set_up(
+        self, folder: str, files: list[str], memory: int, seconds: float, libraries: list[str]
+    ) -> None:
+        """Serve the models whose weights lie in these files, until this is called again."""
+        if not self._folder:
+            _limit_tensors(memory)
+        self._folder, self.seconds, self._libraries = folder, seconds, libraries
+        _limit_allocations(memory, [Path(folder, file) for file in files])
 
     def register(self, library: str) -> None:
         ort.SessionOptions().register_custom_ops_library(library)
@@ -84,9 +96,7 @@ class Worker:
         import onnx
         from onnx.reference import ReferenceEvaluator
 
-        proto = onnx.load_from_string(model)
-        onnx.load_external_data_for_model(proto, self._folder)
-        return ReferenceEvaluator(proto).run(None, feed)
+        return ReferenceEvaluator(onnx.load_from_string(model)).run(None, feed)
 
     def kernels(self) -> list[tuple[Any, ...]]:
         """Return none in a build for a GPU, which would load its libraries to list them."""
@@ -119,16 +129,9 @@ class Worker:
         ]
 
     def check(self, model: bytes) -> None:
-        # The checker accepts external tensors only from a model file beside them.
-        path = Path(self._folder, f"checked-{os.getpid()}.onnx")
-        checker, before = _onnx_extension().checker, os.getcwd()
-        try:
-            path.write_bytes(model)
-            os.chdir(self._folder)  # the checker takes only paths that are UTF-8
-            checker.check_model_path(os.path.join(os.curdir, path.name), True)
-        finally:
-            os.chdir(before)
-            path.unlink(missing_ok=True)
+        # The checker looks for no file whose location starts with "#". It reads no weights anyway.
+        model = _LOCATION.sub(rb"\1#", model)
+        _onnx_extension().checker.check_model(model, True)
 
 
 @functools.cache
@@ -172,14 +175,17 @@ def _from_ort(value: Any) -> np.ndarray:
     return np.frombuffer(data, dtype).reshape(value.shape())
 
 
-def _limit_memory(limit: int, folder: Path) -> None:
-    """Cap the runtime's tensors everywhere, and on Linux all other allocations too."""
+def _limit_tensors(limit: int) -> None:
     cpu = ort.OrtMemoryInfo(
         "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
     )
     grow_as_needed = 1
     arena = ort.OrtArenaCfg({"max_mem": limit, "arena_extend_strategy": grow_as_needed})
     ort.create_and_register_allocator(cpu, arena)
+
+
+def _limit_allocations(limit: int, files: list[Path]) -> None:
+    """On Linux, cap what the runtime allocates besides its tensors too."""
     if sys.platform == "linux":
         import resource
 
@@ -187,10 +193,11 @@ def _limit_memory(limit: int, folder: Path) -> None:
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
             # The runtime maps weights as private and writable, so the kernel counts them.
-            weights = sum(file.stat().st_size for file in folder.iterdir())
+            weights = sum(file.stat().st_size for file in files)
             stacks_and_code = (256 + 8 * (os.cpu_count() or 1)) * _MEBIBYTE
             total = used + 2 * weights + stacks_and_code + limit
-            resource.setrlimit(resource.RLIMIT_DATA, (total, total))
+            hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+            resource.setrlimit(resource.RLIMIT_DATA, (total, hard))
 
 
 def _listen(stream: IO[bytes], requests: queue.SimpleQueue[Any]) -> None:
@@ -223,13 +230,11 @@ def main() -> None:
     threading.Thread(target=_follow, args=(os.getppid(),), daemon=True).start()
     outgoing.write(b"\n" + sys.argv[1].encode())  # the greeting
     outgoing.flush()
-    folder, memory, seconds, libraries = requests.get()
-    worker = Worker(folder, memory, libraries)
-    _send(outgoing, [None, None])
+    worker = Worker()
     while True:
         request = requests.get()
         # Native code that holds the GIL stops both threads above; this timer needs no GIL.
-        faulthandler.dump_traceback_later(seconds + 60, exit=True)
+        faulthandler.dump_traceback_later(worker.seconds + 60, exit=True)
         _send(outgoing, _answer(worker, *request))
         faulthandler.cancel_dump_traceback_later()
         del request

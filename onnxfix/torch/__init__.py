@@ -9,7 +9,7 @@ if _find_spec("torch") is None:
 
 import torch as _torch
 
-if _torch.__version__ < "2.9":  # it compares as a version
+if _torch.__version__ < "2.9.0.dev0":  # it compares as a version, and 2.9.0a0 is before 2.9
     raise ImportError(f"onnxfix.torch needs PyTorch 2.9 or later, and this is {_torch.__version__}")
 
 from onnxfix.torch._export import export

@@ -94,9 +94,14 @@ def bind(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[st
         raise InputError(f"the example does not fit forward{parameters}: {error}") from error
 
 
-def split(module: Any, args: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple, dict]:
-    """Read `args` as `torch.onnx.export` does: a dict at the end holds keyword arguments."""
-    args = tuple(args) if isinstance(args, tuple | list) else (args,)
+def split(
+    module: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamo: bool
+) -> tuple[tuple, dict]:
+    """Read `args` as `torch.onnx.export` does: a dict at the end holds keyword arguments.
+
+    To the TorchScript exporter a list is one argument, such as the images of a detector.
+    """
+    args = tuple(args) if isinstance(args, tuple | list if dynamo else tuple) else (args,)
     if kwargs or not args or not isinstance(args[-1], dict):
         return args, dict(kwargs or {})
     if (parameters := signature(module)) is not None:

@@ -131,6 +131,7 @@ class Attempt:
             reference=reference,
             reference_name=SOURCE,
             expect_name=SOURCE,
+            also_name="the export at another size",
             sets_noise=True,
             guards=self.trials.guards,
         )

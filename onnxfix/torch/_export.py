@@ -9,6 +9,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,6 +18,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.onnx import ONNXProgram, TrainingMode
 
+from onnxfix._driver.run import KEEP_THE_BATCH
 from onnxfix._errors import InputError
 from onnxfix._files import check_destination
 from onnxfix._findings import RefusalError, unwritten
@@ -24,7 +26,7 @@ from onnxfix._progress import spinner
 from onnxfix._report import RepairError, Report
 from onnxfix.torch import _saving
 from onnxfix.torch._arguments import Arguments, positional, split
-from onnxfix.torch._exporters import DynamoExporter, Exporter, ScriptExporter
+from onnxfix.torch._exporters import DynamoExporter, Exporter, ScriptExporter, torch_export
 from onnxfix.torch._goal import Goal
 from onnxfix.torch._program import repair_program
 from onnxfix.torch._reference import Reference
@@ -34,6 +36,7 @@ from onnxfix.torch._settings import MAX_SECONDS, Settings
 from onnxfix.torch._state import Snapshot
 
 logger = logging.getLogger("onnxfix")
+LOOP = f'{KEEP_THE_BATCH}, or try repair={{"loop_batch": True}}, which runs each sample alone'
 _SIGNATURE = inspect.signature(torch.onnx.export)
 _MODES = {TrainingMode.EVAL: False, TrainingMode.TRAINING: True}
 _one_at_a_time = threading.RLock()  # torch's exporters keep their state in globals
@@ -106,8 +109,9 @@ def _exporter(module: Any, args: Any, f: Any, options: dict[str, Any], folder: P
             for name in ("input_names", "output_names", "dynamic_shapes"):
                 if options.get(name) is None:
                     options[name] = getattr(module, name)()
-    args, kwargs = split(module, args, kwargs)
-    if options.get("dynamo", True) is True:
+    dynamo = options.get("dynamo", True) is True
+    args, kwargs = split(module, args, kwargs, dynamo)
+    if dynamo:
         return DynamoExporter(module, Arguments.of(args, kwargs), options, Snapshot(module))
     if f is None:
         raise InputError("with dynamo=False nothing is returned, so f must be a path or a file")
@@ -138,7 +142,7 @@ def _export_program(
     exported: ExportedProgram, args: Any, f: Any, options: dict[str, Any], settings: Settings
 ) -> ONNXProgram:
     """The module is gone, so the program's own axes are the goal and its graph is the truth."""
-    program = torch.onnx.export(exported, args, None, **options)
+    program = torch_export(exported, args, None, **options)
     assert program is not None
     try:
         asked = {"keep_static": True, "require": "verified", **settings.repair}
@@ -154,6 +158,9 @@ def _export_program(
 def _refuse(
     report: Report, model: ir.Model, f: Any, options: Mapping[str, Any], dynamo: bool
 ) -> NoReturn:
-    publish(report)
+    findings = (
+        replace(f, advice=LOOP) if f.advice == KEEP_THE_BATCH else f for f in report.findings
+    )
+    publish(report := replace(report, findings=tuple(findings)))
     path = _saving.keep(model, f, options, dynamo)
     raise RepairError(f"{report}\n  The unrepaired export is {path}", report) from None

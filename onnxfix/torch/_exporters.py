@@ -8,7 +8,8 @@ import itertools
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,12 @@ SILENT = dict.fromkeys(("verbose", "report", "verify", "profile", "dump_exported
 # What torch.export is told of a dynamic axis. Each is tried if the one before fails.
 DEMANDS = {"as asked": usable, "with Dim.AUTO": lambda *_: Dim.AUTO, "statically": lambda *_: None}
 _serial = itertools.count()
+# The function that the hook stands in for. Others may have wrapped the stand-in since.
+replaced: ContextVar[Callable[..., Any] | None] = ContextVar("replaced", default=None)
+
+
+def torch_export(*args: Any, **options: Any) -> Any:
+    return (replaced.get() or torch.onnx.export)(*args, **options)
 
 
 @dataclass(frozen=True)
@@ -93,7 +100,9 @@ class ScriptExporter:
             return self._draft(arguments, {**self.options, **SILENT, **folding})
 
     def read(self, example: Any) -> Arguments:
-        return Arguments.of(positional(self.module, *split(self.module, example, None)), None)
+        return Arguments.of(
+            positional(self.module, *split(self.module, example, None, False)), None
+        )
 
     def rules(self, draft: Draft) -> dict[Place, DimRule]:
         rules: dict[Place, DimRule] = {}
@@ -132,7 +141,7 @@ class ScriptExporter:
         if not options.get("export_params", True):  # the checks need them; saving drops them
             options |= {"export_params": True, "keep_initializers_as_inputs": True}
         with self.snapshot.kept(), RealSpectra() if self.has_spectrum else contextlib.nullcontext():
-            torch.onnx.export(self.module, arguments.unpack()[0], str(path), kwargs={}, **options)
+            torch_export(self.module, arguments.unpack()[0], str(path), kwargs={}, **options)
         return ir.load(path)
 
 
@@ -168,7 +177,7 @@ class DynamoExporter:
             return self._draft(arguments, {**self.options, **SILENT, **folding})
 
     def read(self, example: Any) -> Arguments:
-        return Arguments.of(*split(self.module, example, None))
+        return Arguments.of(*split(self.module, example, None, True))
 
     def rules(self, draft: Draft) -> dict[Place, DimRule]:
         return self.spec.rules
@@ -231,7 +240,7 @@ class DynamoExporter:
         options = {**options, "kwargs": kwargs, "dynamic_shapes": shapes, "dynamic_axes": None}
         with self.snapshot.kept(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*(will not be renamed|axis name.*will not be used)")
-            program = torch.onnx.export(self.module, args, None, **options)
+            program = torch_export(self.module, args, None, **options)
         assert program is not None
         return program
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,43 +12,56 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import torch.onnx.utils
 
 from onnxfix.torch._export import export, is_exporting
+from onnxfix.torch._exporters import replaced
 from onnxfix.torch._settings import MAX_SECONDS, Settings
+
+Function = Callable[..., Any]
 
 
 class _Patch:
-    """One replacement for the whole process, shared by all the open `hook` blocks."""
+    """The replacements for the whole process, shared by all the open `hook` blocks."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._blocks: list[Settings] = []  # the last one counts
-        self._original = self._stand_in = torch.onnx.export
+        self._replaced: list[tuple[Function, Function]] = []  # each original, and its stand-in
 
     def enter(self, settings: Settings) -> None:
         with self._lock:
             if not self._blocks:
-                self._original = torch.onnx.export
-                self._stand_in = self._wrap(self._original)
-                _rebind(self._original, self._stand_in)
+                usual, legacy = torch.onnx.export, torch.onnx.utils.export
+                self._replaced = [
+                    (usual, self._wrap(usual, usual)),
+                    (legacy, self._wrap(legacy, inspect.unwrap(usual), dynamo=False)),
+                ]
+                for original, stand_in in self._replaced:
+                    _rebind(original, stand_in)
             self._blocks.append(settings)
 
     def leave(self, settings: Settings) -> None:
         with self._lock:
             self._blocks = [block for block in self._blocks if block is not settings]
             if not self._blocks:
-                _rebind(self._stand_in, self._original)
-                torch.onnx.export = self._original
+                for original, stand_in in self._replaced:
+                    _rebind(stand_in, original)
+                torch.onnx.export = self._replaced[0][0]
 
-    def _wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrap(self, original: Function, exporter: Function, **implied: Any) -> Function:
         @functools.wraps(original)
-        def size_hint(*args: Any, **kwargs: Any) -> Any:
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
             # Somebody may keep this function beyond the block.
             if not (blocks := self._blocks[-1:]) or is_exporting():
                 return original(*args, **kwargs)
-            return export(*args, **(vars(blocks[0]) | kwargs))
+            token = replaced.set(exporter)
+            try:
+                return export(*args, **(vars(blocks[0]) | implied | kwargs))
+            finally:
+                replaced.reset(token)
 
-        return size_hint
+        return stand_in
 
 
 def _rebind(old: object, new: object) -> None:

@@ -36,7 +36,9 @@ def repair_program(
     if is_own and keywords.get("verify", True):
         keywords["reference"] = _own_reference(program)
     if examples and exported and (inputs := inputs_of(exported, program.model)):
-        given = (Arguments.of(*split(exported.module(), example, None)) for example in examples)
+        given = (
+            Arguments.of(*split(exported.module(), example, None, True)) for example in examples
+        )
         keywords["inputs"] = [feed_of(arguments, inputs, program.model) for arguments in given]
     checked = Options.of(keywords)
     if is_own:

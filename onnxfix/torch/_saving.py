@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
+import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +30,27 @@ def save(model: ir.Model, f: Any, options: Mapping[str, Any], dynamo: bool) -> N
         _arrange_weights(document.model.graph, options, dynamo)
         if is_path(f):
             suffix = ".data" if dynamo and options.get("external_data", True) else None
-            document.save(document.model, Destination(Path(f), Audience(), suffix=suffix))
+            with _open_handles_updated(f):
+                document.save(document.model, Destination(Path(f), Audience(), suffix=suffix))
         else:
             f.write(document.to_proto(document.model).SerializeToString())
+
+
+@contextlib.contextmanager
+def _open_handles_updated(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Copy the model into the file that its rename has replaced, once the block has succeeded.
+
+    torch writes into that very file, so a caller may be holding it open, as a temporary one.
+    """
+    if os.name == "nt" or not os.path.isfile(path) or os.path.islink(path):
+        yield
+        return
+    with open(path, "r+b") as old:
+        yield
+        if not os.fstat(old.fileno()).st_nlink:  # under another name it is another model
+            with open(path, "rb") as new, contextlib.suppress(OSError):  # the path has the model
+                shutil.copyfileobj(new, old)
+                old.truncate()
 
 
 def _arrange_weights(graph: ir.Graph, options: Mapping[str, Any], dynamo: bool) -> None:

@@ -13,7 +13,17 @@ from onnxfix._options import DECLARED, Options, unknown
 
 MAX_SECONDS = 600.0
 # The export itself says what these would.
-DERIVED = ("shapes", "also", "traced", "keep_static", "inputs", "expect", "reference", "verify")
+DERIVED: tuple[str, ...] = (
+    "shapes",
+    "also",
+    "traced",
+    "keep_static",
+    "inputs",
+    "expect",
+    "reference",
+    "verify",
+)
+DERIVED += ("constants",)
 FOR_A_FILE = ("batch_first", "triton_config", "html")  # and not for the model that an export checks
 
 

@@ -11,7 +11,7 @@ from onnx import helper
 
 from onnxfix._budget import Budget
 from onnxfix._errors import InputError
-from onnxfix._files import Document, read_npz
+from onnxfix._files import Document, read_arrays
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 4\n"
 
@@ -176,9 +176,9 @@ def test_weights_outside_the_folder(weighted, tmp_path, location, in_function):
     assert "outside the model's folder" in refusal(tmp_path / "in" / "m.onnx")
 
 
-def test_read_npz(tmp_path):
+def test_read_arrays(tmp_path):
     np.savez(tmp_path / "in.npz", **{"x:0": np.arange(3), "text": np.array(["größe"])})
-    arrays = {name: array.tolist() for name, array in read_npz(tmp_path / "in.npz").items()}
+    arrays = {name: array.tolist() for name, array in read_arrays(tmp_path / "in.npz").items()}
     assert arrays == {"x:0": [0, 1, 2], "text": ["größe"]}
 
 
@@ -187,7 +187,7 @@ def test_read_npz(tmp_path):
     [
         (lambda file: np.savez(file, x=np.array([{}])), "Python objects"),
         (lambda file: np.savez(file), "no arrays"),
-        (lambda file: np.save(file, np.ones(1)), "not a .npz archive"),
+        (lambda file: np.save(file, np.array([{}])), "Python objects"),
         (lambda file: pickle.dump({}, file), "not a .npz archive"),
         (lambda file: file.write(archive("x.txt", b"words")), "not a NumPy array"),
         (lambda file: file.write(archive("x.npy", b"\x93NUMPY\x01")), "cannot read"),
@@ -197,4 +197,4 @@ def test_a_bad_npz(tmp_path, write, cause):
     with open(tmp_path / "in.npz", "wb") as file:
         write(file)
     with pytest.raises(InputError, match=cause):
-        read_npz(tmp_path / "in.npz")
+        read_arrays(tmp_path / "in.npz")

@@ -1,3 +1,4 @@
+import os
 import tracemalloc
 
 import ml_dtypes
@@ -7,6 +8,7 @@ import onnx_ir as ir
 import pytest
 from onnx import helper, numpy_helper
 
+import onnxfix
 from onnxfix._budget import Budget
 from onnxfix._files import Document, destination_for
 from onnxfix._verify.runtime import Runtime
@@ -39,7 +41,7 @@ def test_weights_come_out_of_every_exit(source, has_weights, tmp_path):
         assert has_weights(staged, document.weights_folder)
         proto, copy = document.to_proto(model), document.to_ir(model)
         document.save(model, destination_for(tmp_path / "out.onnx", [document]))
-    assert not document.weights_folder.exists()
+    assert not document.scratch.exists()
     assert has_weights(proto)
     assert has_weights(ir.to_proto(copy))
     assert has_weights(tmp_path / "out.onnx")
@@ -60,7 +62,7 @@ def test_large_tensors_are_mapped_and_small_ones_are_not(source):
 
 def test_an_edited_clone_runs_and_checks_in_the_child(weighted):
     with Document(weighted, Budget()) as document:
-        folder = document.weights_folder
+        folder = document.scratch
         before = {file: file.stat().st_mtime_ns for file in folder.iterdir()}
         model = document.model.clone()
         add = model.graph[0]
@@ -68,7 +70,7 @@ def test_an_edited_clone_runs_and_checks_in_the_child(weighted):
         model.graph.register_initializer(extra)
         add.replace_input_with(0, extra)
         model.graph.outputs[:] = [add.outputs[0], model.graph[2].outputs[0]]
-        with Runtime(folder, Budget()) as runtime:
+        with Runtime(document.weights_folder, Budget()) as runtime:
             ((a, b),) = runtime.run(document.stage(model), [{"x": RAMP}])
             assert runtime.check(document.stage(document.model)) is None
         assert {file: file.stat().st_mtime_ns for file in folder.iterdir()} == before
@@ -208,3 +210,24 @@ def test_a_hugging_face_cache(weighted, save_external, has_weights, tmp_path):
         (snapshot / name).symlink_to(f"../../blobs/{blob}")
     with Document(snapshot / "model.onnx", Budget()) as document:
         assert has_weights(document.to_proto(document.model))
+
+
+@pytest.mark.parametrize("location", ["weights.bin", None])
+def test_external_weights_are_read_where_they_lie(weighted, save_external, tmp_path, location):
+    with Document(save_external(weighted, tmp_path / "m.onnx", location), Budget()) as document:
+        assert sum(file.stat().st_size for file in document.scratch.iterdir()) == 0
+        with Runtime(document.weights_folder, Budget(), (), document.weight_files) as runtime:
+            ((y,),) = runtime.run(document.stage(document.model), [{"x": RAMP}])
+            assert runtime.check(document.stage(document.model)) is None
+    assert y.tolist() == (11112 * RAMP).tolist()
+
+
+def test_weights_that_change_during_a_repair_are_not_handed_over(weighted, save_external, tmp_path):
+    def retrain(feed):
+        os.utime(tmp_path / "weights.bin", (0, 0))
+        return feed["x"] + 11111 * RAMP
+
+    source = save_external(weighted, tmp_path / "m.onnx")
+    with pytest.raises(onnxfix.InputError, match="changed during the repair"):
+        onnxfix.repair_file(source, tmp_path / "out.onnx", reference=retrain, keep_static=True)
+    assert sorted(os.listdir(tmp_path)) == ["m.onnx", "weights.bin"]

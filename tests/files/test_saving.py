@@ -233,9 +233,9 @@ def test_a_scratch_file_that_is_still_mapped_goes_with_its_last_view(weighted, m
         patch.setattr(Path, "unlink", in_use)
         patch.setattr(tempfile.TemporaryDirectory, "cleanup", lambda self: self._finalizer.detach())
         document.close()
-    assert document.weights_folder.exists()
+    assert document.scratch.exists()
     del view
-    assert not document.weights_folder.exists()
+    assert not document.scratch.exists()
 
 
 def test_a_folder_that_denies_writing_is_tried_once(tmp_path, monkeypatch):

@@ -23,12 +23,12 @@ import signal, sys
 from onnxfix._cli import main
 from onnxfix._verify import runtime
 
-def ask(self, request, seconds, original=runtime._Child.ask):
+def ask(self, request, seconds, original=child.Child.ask):
     if request[0] == "run":
         print("running", flush=True)
     return original(self, request, seconds)
 
-runtime._Child.ask = ask
+child.Child.ask = ask
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 sys.exit(main())

@@ -312,20 +312,6 @@ def test_entries_that_hold_a_size_are_updated_or_noted():
     assert len(noted) == 1 and "'crop'" in noted[0]
 
 
-def test_the_opset_is_lowered_with_the_ir_version():
-    model = graph([1, 3], "y = Relu(x)", opset=21)
-    fixed, report = onnxfix.repair_with_report(model, ir_version=8)
-    assert (fixed.ir_version, fixed.opset_import[0].version) == (8, 18)
-    assert next(run for run in report.passes if run.name == "opset").checked_against
-    assert onnxfix.repair(model, ir_version=10).opset_import[0].version == 21
-
-
-def test_an_opset_that_cannot_be_lowered_is_refused():
-    assert refusal(graph([1, 3], "y = Gelu(x)", opset=20), ir_version=8)[0].code == "old-opset"
-    inner = graph([1, 3, 2], "y = Softmax<axis=1>(x)", opset=13)
-    assert refusal(inner, ir_version=6, verify=False)[0].code == "old-opset"
-
-
 def test_outputs_get_the_simplest_names_that_the_limits_allow():
     body = """c = Conv<strides=[2], pads=[1,1]>(x, k)  y = Conv<strides=[2], pads=[1,1]>(c, k)
         u = Resize(y, , four)  z = Add(u, x)"""

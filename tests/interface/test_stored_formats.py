@@ -24,7 +24,7 @@ REPORT_1 = """{
  "axes": [
   {"name": "batch", "evidence": "verified", "batch": true, "traced": 1,
    "limits": {"min": 1, "max": null, "multiple_of": 1, "remainder": 0},
-   "tried": [1, 3], "checked_against": ["the original, row by row"]},
+   "tried": [1, 3], "checked_against": ["the original, sample by sample"]},
   {"name": "height", "evidence": "inferred", "batch": false, "traced": 33,
    "limits": {"min": 33, "max": 257, "multiple_of": 32, "remainder": 1},
    "tried": [33, 97], "checked_against": []}

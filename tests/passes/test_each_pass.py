@@ -196,6 +196,7 @@ ELSEWHERE = {
     "output-shape",
     "moved-constant",
     "own-scale",
+    "older-forms",
     "gathered-pool",
 }
 

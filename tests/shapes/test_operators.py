@@ -296,7 +296,7 @@ def test_the_rows_of_a_ragged_output_take_a_name_that_is_free():
     model = graph([1, 3], body, "int64[2,n] at, float[1,3] at_row", zero=0.0)
     fixed, report = onnxfix.repair_with_report(model, loop_batch=True)
     assert [value.name for value in fixed.graph.output] == ["at", "at_row", "at_row1"]
-    assert "'at_row1' gives the row of each entry of 'at'" in str(report)
+    assert "'at_row1' gives the sample of each entry of 'at'" in str(report)
     x = np.float32([[1, -1, 2], [-1, 3, -2]])
     assert_answers(fixed, {"x": x}, [np.array([[0, 0, 0], [0, 2, 1]]), x.clip(0), np.r_[0, 0, 1]])
 

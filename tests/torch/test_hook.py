@@ -2,9 +2,11 @@
 
 import subprocess
 import sys
+import tempfile
 import threading
 import types
 
+import onnx
 import pytest
 import torch
 
@@ -129,3 +131,50 @@ import onnxfix.torch
     done = python("-c", code)
     assert done.stdout.strip() == "False"
     assert "pip install torch" in done.stderr.splitlines()[-1]
+
+
+def test_a_list_is_one_argument_to_the_torchscript_exporter(tmp_path):
+    class Images(torch.nn.Module):
+        def forward(self, images):
+            return torch.stack([image.mean((1, 2)) for image in images])
+
+    with onnxfix.torch.hook():
+        images = [torch.rand(3, 8, 8), torch.rand(3, 6, 8)]
+        torch.onnx.export(Images(), images, tmp_path / "m.onnx", dynamo=False)
+    assert len(onnx.load(tmp_path / "m.onnx").graph.input) == 2
+
+
+def test_a_file_that_the_caller_holds_open_gets_the_model():
+    with onnxfix.torch.hook(), tempfile.NamedTemporaryFile(suffix=".onnx") as file:
+        torch.onnx.export(torch.nn.Linear(4, 4), (torch.rand(2, 4),), file.name, dynamo=False)
+        assert onnx.load(file) == onnx.load(file.name) != onnx.ModelProto()
+
+
+def test_a_wrapper_around_the_hook_and_the_older_function_are_checked(tmp_path, monkeypatch):
+    arguments = torch.nn.Linear(4, 4), (torch.rand(2, 4),), str(tmp_path / "m.onnx")
+    legacy = torch.onnx.utils.export
+    with onnxfix.torch.hook(), onnxfix.torch.reports() as made, monkeypatch.context() as patch:
+        inner = torch.onnx.export
+        patch.setattr(torch.onnx, "export", lambda *a, **k: inner(*a, **k, dynamo=False))
+        torch.onnx.export(*arguments)
+        torch.onnx.utils.export(*arguments, input_names=["x"], dynamic_axes={"x": {0: "batch"}})
+    assert [len(report.axes) for report in made] == [0, 1] and torch.onnx.utils.export is legacy
+
+
+def test_a_batch_that_needs_a_loop_says_so_in_the_terms_of_the_hook(tmp_path):
+    class Chosen(torch.nn.Module):
+        def forward(self, x):
+            return torch.cat([row[row > 0.5] for row in x])
+
+    axes = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
+    with onnxfix.torch.hook(), pytest.raises(onnxfix.RepairError) as caught:
+        torch.onnx.export(Chosen(), (torch.rand(1, 6),), tmp_path / "m.onnx", dynamo=False, **axes)
+    assert '"loop_batch": True' in str(caught.value) and "also" not in str(caught.value)
+
+
+@pytest.mark.parametrize(("version", "status"), [("2.9.0a0+git1234567", 0), ("2.8.1", 1)])
+def test_an_early_build_of_a_release_counts_as_that_release(version, status):
+    script = f"""import torch
+torch.__version__ = torch.torch_version.TorchVersion({version!r})
+import onnxfix.torch"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == status

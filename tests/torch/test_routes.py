@@ -35,7 +35,7 @@ def test_an_axis_that_the_exporter_makes_static(module_of, export, agrees, input
 def test_a_batch_that_the_module_itself_fixes_is_checked_by_rows(module_of, export, agrees):
     module = module_of(lambda x: x.reshape(4, 2, 5).softmax(-1))
     report = export(module, (torch.randn(4, 10),), dynamic_shapes={"x": {0: Dim("batch")}})
-    assert "the original, row by row" in report.axes[0].checked_against
+    assert "the original, sample by sample" in report.axes[0].checked_against
     agrees(module_of(lambda x: x.reshape(-1, 2, 5).softmax(-1)), torch.randn(7, 10))
 
 

@@ -31,7 +31,7 @@ def test_a_padded_input_verifies_no_longer_one():
     axis = axis_of(windowed(), **SEQ)
     assert axis.evidence == "inferred"
     assert max(axis.compared) < 12 < max(axis.tried)
-    assert axis.reason == "no independent output covers more than 12"
+    assert axis.reason == "it was not compared beyond the traced size, 12"
     assert axis_of(windowed(), ranges={"seq": (1, 12)}, **SEQ).evidence == "verified"
 
 
@@ -166,7 +166,7 @@ def test_rows_that_meet_only_above_a_threshold_are_not_taken_apart():
     x = weights(5, 2, 3) * np.float32([1, 90, 1, 30, 1])[:, None, None]
     assert_answers(fixed, {"x": x}, run(build(5), {"x": x}))
     assert "coupled-rows" in codes(report, "note")
-    assert report.axes[0].checked_against == ("the original, on repeated rows",)
+    assert report.axes[0].checked_against == ("the original, on repeated samples",)
 
 
 @pytest.mark.parametrize(("reduce", "level"), [("Mean", "verified"), ("Sum", "inferred")])
@@ -249,7 +249,7 @@ def test_a_model_whose_outputs_were_folded_to_constants_is_not_verified(declared
     model = graph([declared, 3], "y = Identity(c)", f"float[{rows},3] y", c=weights(rows, 3))
     axis = axis_of(model, **BATCH)
     assert axis.evidence == "inferred"
-    assert "no output rests on the data" in axis.reason
+    assert "no output depends on the inputs' values" in axis.reason
 
 
 def test_a_true_answer_verifies_outputs_that_ignore_the_data():

@@ -99,7 +99,7 @@ def test_a_reshape_that_copies_the_batch_keeps_it_behind_a_single_step(target, l
 def test_a_limit_that_joins_two_axes_is_noted(target, noted):
     model = graph(["batch", "height", "width"], "y = Reshape(x, to)", "float[?,?,?] y", to=target)
     notes = [f for f in onnxfix.repair_with_report(model)[1].findings if f.code == "limit"]
-    assert ["height*width" in note.message for note in notes] == [True] * noted
+    assert ["height*width" in note.after for note in notes] == [True] * noted
 
 
 def test_a_list_of_chosen_elements_that_are_put_back_couples_no_samples():
@@ -123,3 +123,16 @@ def test_a_model_that_magnifies_rounding_errors_is_compared_once_optimised(monke
     body = "r = Reshape(x, to)  m = Mul(r, gain)  y = Sin(m)"
     report = onnxfix.repair_with_report(graph([1, 7, 5], body, to=[1, 35], gain=2.0**20))[1]
     assert evidence(report) == {"batch": "verified"}
+
+
+@pytest.mark.parametrize(
+    ("body", "is_coupled"),
+    [
+        ("m = ReduceMax(x)  s = Sub(x, m)  y = Softmax(s)", False),
+        ("last = Slice(x, back, end, zero)  y = Sub(x, last)", True),
+    ],
+)
+def test_samples_are_called_coupled_only_if_one_changes_another(body, is_coupled):
+    model = graph(["batch", 6], body, "float[?,6] y", zero=[0], back=[-1], end=[2**62])
+    report = onnxfix.diagnose(model)
+    assert any(finding.code == "coupled-rows" for finding in report.findings) == is_coupled

@@ -46,7 +46,7 @@ def _joinable_outputs(analysis: ShapeAnalysis) -> dict[str, Ragged]:
     for value in analysis.model.graph.outputs:
         counts = [size for size in analysis.sizes(value) or () if size.has(Kind.DATA)]
         if any(size.atoms & counts[0].atoms for size in counts[1:]):
-            why = f"two axes of {value.name!r} depend on the data, so its rows cannot be joined"
+            why = f"two axes of {value.name!r} depend on the data, so its samples cannot be joined"
             raise no_batch_rule(value.producer(), why)
     taken, found = {value.name for value in analysis.tensors}, {}
     for name, axis in ragged_outputs(analysis).items():
@@ -143,11 +143,11 @@ def _names(model: ir.Model) -> Iterator[str]:
 
 def _finding(loop: str, what: str, ragged: Mapping[str, Ragged]) -> Finding:
     indices = (
-        f"; {output.index!r} gives the row of each entry of {name!r}"
+        f"; {output.index!r} gives the sample of each entry of {name!r}"
         for name, output in ragged.items()
     )
     return Finding(
-        "looped-batch", loop, "fixed", f"{what} runs once for each row{''.join(indices)}"
+        "looped-batch", loop, "fixed", f"{what} runs once for each sample{''.join(indices)}"
     )
 
 

@@ -57,7 +57,9 @@ def obstacle(analysis: ShapeAnalysis, node: ir.Node, batched: Batched) -> str | 
     if is_source or is_view(node, batched) or can_lift(analysis, node, batched):
         return None
     has_lane = usable_lanes(analysis, node, batched)
-    return None if has_lane else f"{node.op_type} has no axis on which it keeps the rows apart"
+    return (
+        None if has_lane else f"{node.op_type} has no axis along which it keeps the samples apart"
+    )
 
 
 def why_ragged(analysis: ShapeAnalysis, value: ir.Value) -> str | None:
@@ -65,9 +67,9 @@ def why_ragged(analysis: ShapeAnalysis, value: ir.Value) -> str | None:
     shape, node = analysis.sizes(value), value.producer()
     kind = "an input" if node is None else node.op_type
     if shape is None:
-        return f"the shape that {kind} gives for one row is unknown"
+        return f"the shape that {kind} gives for one sample is unknown"
     follows_data = any(size.has(Kind.DATA) for size in shape)
-    return f"the size of what {kind} gives depends on each row's data" if follows_data else None
+    return f"the size of what {kind} gives depends on each sample's data" if follows_data else None
 
 
 def _in_control_flow(analysis: ShapeAnalysis, node: ir.Node, batched: Batched) -> str | None:
@@ -75,13 +77,15 @@ def _in_control_flow(analysis: ShapeAnalysis, node: ir.Node, batched: Batched) -
     tests = {"If": node.inputs[:1], "Loop": [*node.inputs[:2], *body.outputs[:1]], "Scan": []}
     is_known = node.op_type in tests and node not in analysis.facts(Unruled)
     if not is_known or not batched.isdisjoint(tests[node.op_type]):
-        return f"each row may take its own path through {node.op_type}"
+        return f"each sample may take its own path through {node.op_type}"
     for group in (group for group in carried(node) if not batched.isdisjoint(group)):
         values = [value for value in group if value in analysis.tensors]
         for why in filter(None, (why_ragged(analysis, value) for value in values)):
             return why
         if {len(analysis.sizes(value) or ()) for value in values} == {0, 1}:
-            return f"{node.op_type} passes a single number for each step"
+            return (
+                f"{node.op_type} passes a scalar from step to step, which has no axis for a batch"
+            )
     return None
 
 

@@ -45,7 +45,7 @@ def plan(context: Context) -> Rewrite:
     outputs = context.goal.batch_outputs
     rewrite = Batcher(context.analysis, Size.of(batch), request.batch_axes, outputs).run()
     if batch.traced > 1:
-        message = f"rows are worked in groups of {batch.traced}, the last one filled with repeats"
+        message = f"the samples run in groups of {batch.traced}, the last one filled up with copies"
         rewrite.findings.append(Finding("grouped-rows", None, "note", message))
     return rewrite
 
@@ -129,7 +129,7 @@ class Batcher:
         if node and is_moved and want != layouts.LIFTED:
             before, after = (listed(self._shown(value, layout)) for layout in (have, want))
             how = "on an axis of their own" if row[want.axis] == 1 else "one after the other"
-            message = f"{value.name!r} gets its rows {how}"
+            message = f"{value.name!r} gets its samples {how}"
             self.rewrite.found("batch-moved", node, message, before, after)
 
     def _shape(self, node: ir.Node) -> None:
@@ -175,7 +175,7 @@ class Batcher:
             lift = operator_of(node).lift
             assert lift is not None
             lift(Lift(self.analysis, node, edit, self.batch, operands))
-            self.rewrite.found("batch-moved", node, f"{node.op_type} was written for a single row")
+            self.rewrite.found("batch-moved", node, f"{node.op_type} was written for a batch of 1")
         elif option.lane is not None:
             self._along_lane(node, option)
         elif node.op_type in VIEWS:

@@ -44,7 +44,7 @@ def add_first_axis(rewrite: Rewrite, rows: Mapping[ir.Value, Row], batch: Size) 
     """Declare these outputs, given with their shapes for one row, as having gained the batch."""
     for value, row in ((value, row) for value, row in rows.items() if row):
         message = f"{value.name!r} gets back the batch that a Squeeze dropped"
-        advice = "to have the rows one after the other, give its shape with --shape"
+        advice = "to have the samples one after the other, give its shape with --shape"
         shapes = listed(row), listed([batch, *row])
         rewrite.findings.append(Finding(CODE, None, "note", message, *shapes, advice=advice))
     if rows:

@@ -12,10 +12,9 @@ import abc
 from typing import Any, ClassVar
 
 import onnx_ir as ir
-from onnxscript.rewriter.pattern import OrValue
 
 from onnxfix._passes.validity.casts import stored_array
-from onnxfix._rewrite.pattern import Builder, PatternRule
+from onnxfix._rewrite.pattern import Builder, PatternRule, rewriter
 
 ANY = {"_allow_other_inputs": True, "_allow_other_attributes": True}
 
@@ -35,7 +34,7 @@ class Twin(PatternRule[None], abc.ABC):
 
 
 def _one_plus(op: Any, term: Any) -> Any:
-    return OrValue([op.Add(term, 1.0), op.Add(1.0, term)])
+    return rewriter().pattern.OrValue([op.Add(term, 1.0), op.Add(1.0, term)])
 
 
 class LogOfSigmoid(Twin):

@@ -48,7 +48,7 @@ def plan(context: Context) -> Rewrite:
         dims = analysis.shape(value)
         shape = [dim.size for dim in dims or ()]
         if dims is None or (found := _in_front(analysis, value, dims, batch)) is None:
-            advice = "its rows cannot be told apart, so leave out --batch-first"
+            advice = "its samples cannot be told apart, so leave out --batch-first"
             advice = advice if isinstance(value.type, ir.TensorType) else "add --portable"
             rewrite.findings.append(_refusal(value, shape, advice))
         elif found[1] != shape:

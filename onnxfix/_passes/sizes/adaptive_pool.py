@@ -5,7 +5,7 @@ AveragePool(x[N,C,12], kernel=4, stride=4)  ->  ReduceMean(Reshape(x, [N, C, 3, 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,8 @@ from onnxfix._shapes.site import Site
 from onnxfix._sizes.algebra import Kind, Size
 from onnxfix._sizes.dims import Dim
 
+CODE, ADAPTIVE = "adaptive-pool", "adaptive"
+CHOICES = ("window", ADAPTIVE)
 RESIZED_WITHIN = 8  # nodes between a pool and a Resize that undoes it
 
 
@@ -52,6 +54,8 @@ def recognise(op: Site) -> bool:
     node = op.node
     if node.op_type not in ("MaxPool", "AveragePool") or node.domain or len(op.results) > 1:
         return False
+    if node.op_type == "AveragePool" and gathered_pool.is_pooled(node.inputs[0]):
+        return _recognise_sibling(op)
     kernels = op.analysis.others.attributes(node, "kernel_shape")
     is_steady = all(list(kernel) == list(op.attr("kernel_shape")) for _, kernel in kernels)
     if is_steady and not _must_give_fixed_sizes(op):
@@ -61,10 +65,27 @@ def recognise(op: Site) -> bool:
         is_steady and any(w.dim.static or w.dim.traced == w.stride for w in windows)
     ):
         return False
+    _pool_to_cells(op, windows)
+    return True
+
+
+def _recognise_sibling(op: Site) -> bool:
+    """The levels of a pyramid that divide the map are exported as pools, and the others not."""
+    if not _tiles(windows := windows_of(op)):
+        return False
+    message = "the same map is pooled adaptively, so this pool may have been adaptive too"
+    is_usual = {window.stride for window in windows} == {2} and not [*_resizes_after(op.node)]
+    default, along = None if is_usual else ADAPTIVE, [window.dim.size for window in windows]
+    choice = op.choices.ask(CODE, op.node, message, CHOICES, default=default, along=along)
+    if choice == ADAPTIVE:
+        _pool_to_cells(op, windows)
+    return choice == ADAPTIVE
+
+
+def _pool_to_cells(op: Site, windows: list[Window]) -> None:
     op.note(Cells(windows))
     op.across((window.dim for window in windows), How.MEAN)
     pooled(op, [Dim.of(window.dim.traced // window.stride) for window in windows])
-    return True
 
 
 def _must_give_fixed_sizes(op: Site) -> bool:
@@ -115,11 +136,8 @@ def _may_be_adaptive(analysis: ShapeAnalysis, node: ir.Node, windows: list[Windo
     sliding, siblings = analysis.facts(Sliding), _siblings(node)
     beside = (sliding[n].windows for n in siblings if n.op_type in POOLS and n in sliding)
     is_large = any(w.stride > 2 for tiling in filter(_tiles, beside) for w in tiling)
-    return (is_large or _is_beside_an_adaptive(analysis, node)) and _is_resized(analysis, node)
-
-
-def _is_beside_an_adaptive(analysis: ShapeAnalysis, node: ir.Node) -> bool:
-    return node.inputs[0] is not None and gathered_pool.is_pooled(analysis, node.inputs[0])
+    is_asked = node.op_type == "AveragePool" and gathered_pool.is_pooled(node.inputs[0])
+    return is_large and not is_asked and _is_resized(analysis, node)
 
 
 def _siblings(node: ir.Node) -> Sequence[ir.Node]:
@@ -127,21 +145,21 @@ def _siblings(node: ir.Node) -> Sequence[ir.Node]:
 
 
 def _is_in_a_pyramid(analysis: ShapeAnalysis, node: ir.Node) -> bool:
-    """Whether the same map is also pooled adaptively, or to a single cell that is resized back."""
-    if _is_beside_an_adaptive(analysis, node):
-        return True
+    """Whether the same map is also pooled to a single cell and resized back."""
     pools = (n for n in _siblings(node) if n.op_type in (*POOLS, "GlobalAveragePool", "ReduceMean"))
     whole = (n for n in pools if set((analysis.sizes(n.outputs[0]) or ())[2:]) == {Size.of(1)})
     return any(_is_resized(analysis, pool) for pool in whole)
 
 
-def _is_resized(analysis: ShapeAnalysis, node: ir.Node) -> bool:
+def _resizes_after(node: ir.Node) -> Iterator[ir.Node]:
     frontier = {node}
     for _ in range(RESIZED_WITHIN):
         frontier = {user for n in frontier for user in n.successors()}
-        if any((user, 3) in analysis.operands and user.op_type == "Resize" for user in frontier):
-            return True
-    return False
+        yield from (user for user in frontier if user.op_type == "Resize")
+
+
+def _is_resized(analysis: ShapeAnalysis, node: ir.Node) -> bool:
+    return any((resize, 3) in analysis.operands for resize in _resizes_after(node))
 
 
 def _make_adaptive(
@@ -157,12 +175,18 @@ def _make_adaptive(
     blocks: list[Size | int] = list(shape[:2])
     for size, count in zip(shape[2:], cells, strict=True):
         blocks += [count, size // count]
-    if node.op_type == "AveragePool" and _is_beside_an_adaptive(analysis, node):
+    if node.op_type == "AveragePool" and gathered_pool.is_pooled(node.inputs[0]):
         rewrite.edit(node).results[0] = gathered_pool.averaged(ref(node.inputs[0]), cells)
     else:
         rewrite.use(PoolToCells, node, blocks)
     kernel = listed(window.stride for window in windows)
-    rewrite.found("adaptive-pool", node, "an adaptive pool became a kernel", kernel, listed(cells))
+    rewrite.found(
+        "adaptive-pool",
+        node,
+        "an adaptive pool was exported with a fixed kernel",
+        kernel,
+        listed(cells),
+    )
 
 
 PASS = Pass("adaptive-pool", plan, recognise=recognise)

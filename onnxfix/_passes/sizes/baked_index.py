@@ -96,7 +96,7 @@ def _fixed_positions(
     if table is None:
         if not free:
             message = f"{indexing.dim.size} is indexed by constants that could not be worked out"
-            choices.refuse(CODE, node, message, "keep that axis at its traced size")
+            choices.refuse(CODE, node, message, "give that axis a fixed size in --shape")
         return None
     table = table if indexing.component is None else table[..., indexing.component]
     if any(np.diff(table, axis=axis).any() for axis in free if axis < table.ndim):
@@ -123,8 +123,8 @@ def _anchor(
         and size.atoms & batch.atoms
         and not _is_read(analysis, node, indexing.index, batch)
     ):
-        message = f"rows {listed(positions[:8])} of {size} are picked by number"
-        advice = "keep the batch at its traced size, or run each row alone with --loop-batch"
+        message = f"samples {listed(positions[:8])} of {size} are picked by number"
+        advice = "keep the batch at its traced size, or run each sample alone with --loop-batch"
         choices.refuse("rows-by-number", node, message, advice)
         return
     if _is_read(analysis, node, indexing.index, size):

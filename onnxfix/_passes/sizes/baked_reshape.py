@@ -73,7 +73,7 @@ def retarget(
     axis = node.attributes.get_int("axis", 1)
     if node.op_type != "Flatten" or [product(source[:axis]), product(source[axis:])] != [*required]:
         rewrite.use(OneRowView, node, required)
-        message = f"{node.op_type} was written for a single row"
+        message = f"{node.op_type} was written for a batch of 1"
         rewrite.found("baked-reshape", node, message, after=listed(required))
 
 

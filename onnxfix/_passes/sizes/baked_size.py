@@ -72,7 +72,9 @@ def plan(context: Context) -> Rewrite:
             resize(rewrite, analysis, operand, required)
     for node, loop in analysis.facts(TripCount).items():
         if (count := size(loop.trips.size)).number is None:
-            rewrite.found("baked-size", node, "the number of trips is baked", count.traced, count)
+            rewrite.found(
+                "baked-size", node, "the trip count is a traced size", count.traced, count
+            )
             for owner, index in loop.bounds:
                 stored = analysis.operand(owner, index).value
                 rewrite.edit(owner).operands[index] = shaped_like(count, stored)
@@ -131,13 +133,13 @@ def _recount(rewrite: Rewrite, analysis: ShapeAnalysis, node: ir.Node, fact: Ful
             new = call("Expand", new, sizes(value.shape))
         if total.symbols or by_row:
             rewrite.edit(node).operands[index] = new
-            message = "the length of the rows is baked"
+            message = "the lengths of the samples are the traced one"
             rewrite.found("baked-size", node, message, (total + offset).traced, total + offset)
 
 
 def resize_random(rewrite: Rewrite, node: ir.Node, shape: Sequence[Size]) -> None:
     rewrite.use(BakedRandom, node, shape)
-    rewrite.found("baked-size", node, "the shape is baked", after=listed(shape))
+    rewrite.found("baked-size", node, "the shape holds a traced size", after=listed(shape))
 
 
 def shaped_like(size: Size, value: np.ndarray | None) -> Expr:

@@ -9,7 +9,8 @@ from onnxfix._passes.base import Context, Pass
 from onnxfix._results import Finding
 from onnxfix._rewrite.edits import Rewrite
 from onnxfix._shapes.analysis import ShapeAnalysis
-from onnxfix._sizes.limits import holds, pinned, tie
+from onnxfix._sizes.algebra import Symbol
+from onnxfix._sizes.limits import holds, limits_of, pinned, tie
 from onnxfix._sizes.solver import Condition
 
 CODE = "fixed-size"
@@ -53,8 +54,27 @@ def _conflict(condition: Condition) -> Finding:
     if (tied := tie(condition)) is not None:
         message = f"{node.op_type} needs {tied[0].name} == {tied[1]}"
         return refused(CODE, node, message, "give those axes one name")
-    message = f"{node.op_type} needs {condition}, which holds only near the traced size"
-    return refused(CODE, node, message, "keep that axis at its traced size")
+    symbols = [s for s in pinned(condition) or condition.gap.symbols if s.source is not None]
+    sizes = " and ".join(_working_sizes(symbol, condition) for symbol in symbols)
+    message = f"this {node.op_type} works only for {sizes or condition}"
+    if len(symbols) > 1:
+        message += f", or where else {condition}"
+    axes = " and ".join(symbol.name for symbol in symbols) or "that axis"
+    return refused(CODE, node, message, f"give {axes} a fixed size in --shape")
+
+
+def _working_sizes(symbol: Symbol, condition: Condition) -> str:
+    """Return "height from 33 to 80 (axis 2 of 'x')"."""
+    limits, source = limits_of(symbol, [condition]), symbol.source
+    sizes = (
+        f"from {limits.min} to {limits.max}"
+        if limits.multiple_of == 1 and limits.max
+        else f"of {limits}"
+    )
+    sizes = f"= {limits.min}" if limits.min == limits.max else sizes
+    return f"{symbol.name} {sizes}" + (
+        f" (axis {source.index} of {source.value!r})" if source else ""
+    )
 
 
 PASS = Pass(CODE, plan, refusal=FixedAxisError)

@@ -41,7 +41,7 @@ def plan(context: Context) -> Rewrite:
                 raise NoFormulaError("it holds weights")
         except NoFormulaError as reason:
             message = f"a constant of shape {stored.shape} would have to be {wanted}, but {reason}"
-            advice = "keep that axis at its traced size, or export the model again"
+            advice = "give that axis a fixed size in --shape, or export the model again"
             choices.refuse("folded-constant", node, message, advice)
             continue
         rewrite.edit(node).operands[index] = fit.expr
@@ -54,7 +54,9 @@ def plan(context: Context) -> Rewrite:
 
 def repeated_for_rows(node: ir.Node, before: object, after: object) -> Finding:
     """The finding for an operand that the batch pass repeats."""
-    return fixed("folded-constant", node, "an operand must be repeated for each row", before, after)
+    return fixed(
+        "folded-constant", node, "an operand must be repeated for each sample", before, after
+    )
 
 
 PASS = Pass("folded-constant", plan)

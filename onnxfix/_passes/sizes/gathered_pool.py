@@ -15,11 +15,13 @@ import onnx_ir as ir
 from onnxfix._passes.base import Context, Pass
 from onnxfix._results import listed
 from onnxfix._rewrite.edits import Rewrite
+from onnxfix._rewrite.emit import NEW_NAMES
 from onnxfix._rewrite.expr import Expr, call, const, ref, scalar
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
-from onnxfix._sizes.algebra import Kind
+from onnxfix._sizes.algebra import Kind, Size
 
 CODE = "gathered-pool"
+MOST_RIVALS = 4  # such as `height//3` for 3 cells over 10
 CHANNELS_FIRST = [2, 3, 0, 1]  # GatherND reads the map as [H, W, N, C]
 # The mean is one node where all cells are equally large. Else it is masked, summed and divided.
 SUMMING, DIVIDING = ("Transpose", "Where", "Gather", "Add"), ("ReduceMean", "Div", "Mul")
@@ -33,24 +35,52 @@ def plan(context: Context) -> Rewrite:
     for node, cells in pools.items():
         assert repairing is not None
         (source, *_), mean = node.inputs, _mean_of(context.analysis, node, cells)
-        is_free = any(size.has(Kind.FREE) for size in (repairing.sizes(source) or ())[:2])
-        if mean is not None and source is not None and is_free:
-            rewrite.edit(mean).results[0] = averaged(_map_behind(source), cells)
+        lengths = (repairing.sizes(source) or ())[:2]
+        if mean is not None and source is not None and any(s.has(Kind.FREE) for s in lengths):
+            counts = [_count(context, repairing, node, cells, a, s) for a, s in enumerate(lengths)]
+            rewrite.edit(mean).results[0] = averaged(_map_behind(source), counts)
             message = "an adaptive pool was written out for the traced size"
             rewrite.found(CODE, node, message, after=f"{listed(cells)} cells")
     return rewrite
 
 
-def averaged(x: Expr, cells: Sequence[int]) -> Expr:
+def _count(
+    context: Context,
+    analysis: ShapeAnalysis,
+    node: ir.Node,
+    cells: list[int],
+    axis: int,
+    size: Size,
+) -> int | None:
+    """Return the number of cells along one axis, or None if the pool leaves that axis as it is."""
+    count, options = cells[axis], {"fixed": Size.of(cells[axis])}
+    if count == size.traced and size.has(Kind.FREE):
+        message = f"the pool has as many cells as {size}, and may leave that axis as it is"
+        default = "fixed" if len(set(cells)) == 1 else "whole"
+        choice = context.choices.ask(
+            CODE, node, message, options | {"whole": size}, default=default, topic=f"axis{axis}"
+        )
+        return None if choice == "whole" else count
+    shares = ((size + up) // k for k in range(2, size.traced) for up in (0, k - 1))
+    rivals = [s for s in shares if s.traced == count and s.symbols and not analysis.others.tell(s)]
+    context.choices.keep_rivals(CODE, node, options["fixed"], rivals[:MOST_RIVALS])
+    return count
+
+
+def averaged(x: Expr, cells: Sequence[int | None]) -> Expr:
     """Return `x[N, C, H, W]` pooled to `[N, C, *cells]`, as `adaptive_avg_pool2d` does it."""
-    rows, columns = (_averaging(x, axis, count) for axis, count in enumerate(cells, 2))
-    return call("MatMul", call("MatMul", rows, x), call("Transpose", columns))
+    rows, columns = cells
+    pooled = x if rows is None else call("MatMul", _averaging(x, 2, rows), x)
+    if columns is None:
+        return pooled
+    return call("MatMul", pooled, call("Transpose", _averaging(x, 3, columns)))
 
 
-def is_pooled(analysis: ShapeAnalysis, value: ir.Value) -> bool:
-    """Whether the map is multiplied by a matrix that was computed from shapes, as by `averaged`."""
-    products = (node for node, index in value.uses() if (node.op_type, index) == ("MatMul", 1))
-    return any(analysis.operand(node, 0).origin is Origin.SHAPES for node in products)
+def is_pooled(value: ir.Value | None) -> bool:
+    """Whether `averaged` has been written for this map, whose type its matrices are given."""
+    uses = value.uses() if value is not None else ()
+    casts = (node for node, index in uses if (node.op_type, index) == ("CastLike", 1))
+    return any((node.name or "").startswith(NEW_NAMES) for node in casts)
 
 
 def _averaging(x: Expr, axis: int, count: int) -> Expr:

@@ -5,6 +5,7 @@ f(x)  ->  f(Reshape(x, Shape(x) + Cast(Less(12, seq))))
 The Reshape asks for more elements than there are whenever the rule is broken, and its name states
 the rule. Every runtime must reject that. An index out of range would not do, since OpenVINO lets
 it through, and neither would a violation computed with Abs, which OpenVINO drops from shapes.
+An equality is tested as `0 < gap*gap`, since onnxslim folds an Equal of sizes by their formulas.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix._families import BROADCASTING
+from onnxfix._families import BROADCASTING, VIEWS
 from onnxfix._graphs import dims_of, real_inputs
 from onnxfix._passes.base import Context, Pass
 from onnxfix._rewrite.edits import Guard, Rewrite
@@ -38,10 +39,12 @@ def plan(context: Context) -> Rewrite:
         symbols = (guard.left - guard.right).symbols
         sources = [symbol.source.value for symbol in symbols if symbol.source is not None]
         if (value := next((used[name] for name in sources if name in used), None)) is not None:
-            checked[value] = _guarded(checked.get(value, ref(value)), value, guard)
+            so_far = _shielded(checked[value], value) if value in checked else ref(value)
+            checked[value] = _guarded(so_far, value, guard)
     for value, expr in checked.items():
         for use in value.uses():
-            rewrite.edit(use.node).operands[use.idx] = expr
+            is_view = use.node.op_type in (*VIEWS, "Identity", "Cast", "Dropout")
+            rewrite.edit(use.node).operands[use.idx] = _shielded(expr, value) if is_view else expr
     return rewrite
 
 
@@ -70,11 +73,21 @@ def _guarded(expr: Expr, value: ir.Value, guard: Guard) -> Expr:
     return call("Gather", passed, scalar(0)) if is_scalar else passed
 
 
+def _shielded(expr: Expr, value: ir.Value) -> Expr:
+    """Return a copy of a guarded input. Optimisers drop a Reshape that only feeds another."""
+    if not dims_of(value):
+        return expr
+    length = call("Gather", call("Shape", ref(value)), sizes([0]))
+    return call("Slice", expr, sizes([0]), length, sizes([0]))
+
+
 def _violation(guard: Guard) -> Expr:
     """1 where the rule is broken, and else 0. The shape rule of Reshape reads this form back."""
-    sides = sizes([guard.left]), sizes([guard.right])
-    broken = call("Not", call("Equal", *sides)) if guard.equal else call("Less", *sides)
-    return cast(broken, np.bool_, np.int64)
+    sides: tuple[Expr, Expr] = sizes([guard.left]), sizes([guard.right])
+    if guard.equal:
+        gap = call("Sub", *sides)
+        sides = sizes([0]), call("Mul", gap, gap)
+    return cast(call("Less", *sides), np.bool_, np.int64)
 
 
 def _unenforced(context: Context, guards: Sequence[Guard]) -> Iterator[Guard]:

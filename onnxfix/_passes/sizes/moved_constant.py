@@ -42,8 +42,11 @@ def plan(context: Context) -> Rewrite:
     rewrite, analysis = Rewrite(), context.analysis
     found = list(_moved(analysis, context.earlier)) if analysis.others else []
     for moved in found:
-        node, shown = moved.node, ", ".join(map(_show, moved.arrays))
-        message = f"operand {moved.index} was {shown} in the exports"
+        node, shown = moved.node, " and ".join(dict.fromkeys(map(_show, moved.arrays)))
+        shown = (
+            f"it is {shown}" if moved.arrays[0].size <= 4 else f"it is {shown} with other values"
+        )
+        message = f"a constant of this {node.op_type} differs between the exports: {shown}"
         if (formula := _formula(analysis, moved) or _rotation(analysis, moved, found)) is None:
             advice = (
                 "keep the axes that it follows at one size, or check that the weights are the same"
@@ -51,7 +54,7 @@ def plan(context: Context) -> Rewrite:
             context.choices.refuse(CODE, node, f"{message}, which fits no formula", advice)
             continue
         rewrite.edit(node).operands[moved.index] = formula[0]
-        rewrite.found(CODE, node, message, _show(moved.arrays[0]), formula[1])
+        rewrite.found(CODE, node, f"{message}, which follows the sizes", after=formula[1])
     for node in context.nodes("Gemm") if analysis.others else ():
         _rescale(analysis, rewrite, node)
     for condition in from_exports.limits(analysis):

@@ -233,7 +233,7 @@ def _restore(
         edit, after = rewrite.edit(node), "a Pad"
         edit.operands[0] = call("Pad", ref(node.inputs[0]), sizes(entries))
         edit.attributes["pads"] = None
-    rewrite.found(CODE, node, "SAME padding became numbers", pads, after)
+    rewrite.found(CODE, node, "SAME padding was exported as fixed pads", pads, after)
 
 
 PASS = Pass(CODE, plan, recognise=recognise)

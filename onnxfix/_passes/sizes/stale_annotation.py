@@ -37,6 +37,8 @@ def find(analysis: ShapeAnalysis, disputed: Collection[str]) -> list[Finding]:
     for node in analysis.nodes:
         for value in node.outputs:
             noted, sizes = dims_of(value), analysis.sizes(value)
+            if noted is not None and _ends_a_branch(value):
+                noted = tuple(dim if isinstance(dim, int) else None for dim in noted)
             if noted is None or sizes is None or not _contradicts(noted, sizes, meanings):
                 continue
             stale.add(value)
@@ -45,6 +47,13 @@ def find(analysis: ShapeAnalysis, disputed: Collection[str]) -> list[Finding]:
                 shapes = listed("?" if dim is None else dim for dim in noted), listed(sizes)
                 findings.append(Finding("stale-annotation", label(node), "fixed", message, *shapes))
     return findings
+
+
+def _ends_a_branch(value: ir.Value) -> bool:
+    """Whether it is the result of an If or of its branch. One name may stand for both branches."""
+    graph, source = value.graph, value.producer()
+    is_merged = source is not None and source.op_type == "If"
+    return is_merged or (value.is_graph_output() and graph is not None and not graph.inputs)
 
 
 def _contradicts(
@@ -106,6 +115,11 @@ def annotated(analysis: ShapeAnalysis, goal: Goal, model: ir.Model) -> ir.Model:
         shape = sizes.get(value.name) if value.graph is model.graph else None
         if shape is not None and value.type is not None and (inner or value.is_graph_output()):
             set_dims(value, tuple(map(spell, shape)))
+    for value in (v for v in model.graph.outputs if _ends_a_branch(v)):
+        said, known = declared.get(value.name or "") or (), dims_of(value) or ()
+        if len(said) == len(known):
+            pairs = zip(known, said, strict=True)
+            set_dims(value, tuple(b if a is None and isinstance(b, str) else a for a, b in pairs))
     return model
 
 

@@ -18,7 +18,9 @@ def plan(context: Context) -> Rewrite:
             continue
         if analysis.others.tell(Size.of(symbol)):
             continue  # their answers will show what vanished
-        message = f"{symbol.name} was 1 at export, where a mask or a mean over it vanishes"
+        message = (
+            f"{symbol.name} was 1 at export, so a mask or a mean over it may have left no node"
+        )
         for across in analysis.across:
             size = analysis.solver.size(across.dim.size)
             if symbol in size.atoms and (across.how is How.DOT or size.traced == 1):

@@ -138,7 +138,7 @@ def plan_refusals(context: Context) -> Rewrite:
 
 def refuse(choices: Choices, node: ir.Node, size: Size) -> None:
     message = f"a loop over {size} was unrolled into {size.traced} steps that are not all alike"
-    advice = "keep that axis at its traced size, or export with a loop or a recurrent operator"
+    advice = "give that axis a fixed size in --shape, or export with a loop or a recurrent operator"
     choices.refuse(CODE, node, message, advice)
 
 

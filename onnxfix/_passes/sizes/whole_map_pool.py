@@ -107,7 +107,7 @@ def plan(context: Context) -> Rewrite:
         rewrite.use(
             PoolEverything, node, (op_type, None if everything else [a + 2 for a in fact.axes])
         )
-        message = "the kernel is the traced size"
+        message = "the kernel is as large as the traced input, so this is a global pool"
         rewrite.found("whole-map-pool", node, message, listed(kernel), op_type)
     return rewrite
 

@@ -1,12 +1,11 @@
 """Change the opset.
 
 It is raised where the runtime does not load it or a repair needs more, and lowered where it is
-newer than the runtime, or than the IR version that was asked for.
+newer than the runtime. `serving/older_opset.py` lowers it on request.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 
 import onnx
@@ -17,25 +16,20 @@ from onnxfix._families import BROADCASTING
 from onnxfix._findings import RefusalError, refused
 from onnxfix._graphs import all_values, key, last_node
 from onnxfix._passes.base import Context, Pass
+from onnxfix._passes.definitions import body_of, inlined
 from onnxfix._results import Finding
 from onnxfix._rewrite.edits import Rewrite
 from onnxfix._schemas import standard
+from onnxfix._shapes.element_types import element_types
 
 OLDEST_LOADED = 7
 OLD_RESIZE = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-HIGHER = "give a higher --ir-version, or none"
+HIGHER = "give a higher --opset or --ir-version, or none"
 HIDDEN = "onnxfix.hidden"
 
 
 def plan(context: Context) -> Rewrite:
     old = context.model.opset_imports[""]
-    if old > (newest := _newest(context)):
-        if newest < 13 <= old and (node := _inner_softmax(context)) is not None:
-            message = f"before opset 13, {node.op_type} also spans the axes after its own"
-            return Rewrite(findings=[refused("old-opset", node, message, HIGHER)])
-        message = "the opset was lowered, since it is newer than that IR version"
-        findings = [Finding("opset-lowered", None, "note", message, str(old), str(newest))]
-        return Rewrite(transform=lambda model: _convert(model, int(newest)), findings=findings)
     if old >= OLDEST_LOADED:
         return Rewrite()
     message = "the runtime does not load the model's opset, which was raised"
@@ -46,10 +40,15 @@ def plan(context: Context) -> Rewrite:
 
 
 def plan_too_new(context: Context) -> Rewrite:
-    """Only the number changes. The next pass mends or refuses each node that does not fit it."""
+    """Operators that are new are written out. The next pass mends or refuses the other nodes."""
     old = context.model.opset_imports[""]
     if (newest := context.support.newest_opset(old)) == old:
         return Rewrite()
+    nodes = (node for node in context.model.graph.all_nodes() if not node.domain)
+    new = [node for node in nodes if standard("", node.op_type, newest) is None]
+    types = element_types(context.model) if new else {}
+    if bodies := {key(node): body for node in new if (body := body_of(node, old, types))}:
+        return Rewrite(transform=lambda model: inlined(bodies, model))
 
     def relabel(model: ir.Model) -> ir.Model:
         model.opset_imports[""] = newest
@@ -63,45 +62,31 @@ def plan_too_new(context: Context) -> Rewrite:
 def raised_for(context: Context, needs: Mapping[ir.Node, tuple[int, str]], code: str) -> Rewrite:
     """Return the rewrite that gives each node the opset that it needs, for the reason given."""
     old, new = context.model.opset_imports[""], max(opset for opset, _ in needs.values())
-    if new > _newest(context):
-        return raising_to(new).plan(context)
+    if new > context.goal.newest_opset:
+        reasons = ((node, f"{why}; it needs opset {opset}") for node, (opset, why) in needs.items())
+        return Rewrite(findings=[too_old(node, reason) for node, reason in reasons])
     rewrite = Rewrite(transform=lambda model: _convert(model, new))
     for node, (_, reason) in needs.items():
         rewrite.found(code, node, reason, f"opset {old}", f"opset {new}")
     return rewrite
 
 
-def _inner_softmax(context: Context) -> ir.Node | None:
-    for node in context.nodes("Softmax", "LogSoftmax", "Hardmax"):
-        last = len(context.analysis.shape(node.inputs[0]) or ()) - 1
-        if node.attributes.get_int("axis", -1) not in (-1, last):
-            return node
-    return None
-
-
-def _newest(context: Context) -> float:
-    """The last opset that was released with the IR version that was asked for."""
-    wanted = context.goal.options.ir_version
-    if wanted is None or wanted >= onnx.IR_VERSION:
-        return math.inf
-    return max(row[2] for row in onnx.helper.VERSION_TABLE if row[1] <= wanted)
-
-
-def raising_to(opset: int) -> Pass:
+def raising_to(opset: int, message: str = "the repair needs a newer opset") -> Pass:
     """The pass that the loop puts in front of one whose changes need `opset`."""
 
     def plan(context: Context) -> Rewrite:
         old = context.model.opset_imports[""]
-        if opset > _newest(context):
-            message = f"the repair needs opset {opset}, which is newer than that IR version"
-            return Rewrite(
-                findings=[refused("old-opset", last_node(context.model), message, HIGHER)]
-            )
-        message = "the repair cannot be written in the model's opset, which was raised"
+        if opset > context.goal.newest_opset:
+            problem = f"the model needs opset {opset}"
+            return Rewrite(findings=[too_old(last_node(context.model), problem)])
         findings = [note(message, old, opset)]
         return Rewrite(transform=lambda model: _convert(model, opset), findings=findings)
 
     return Pass("opset", plan)
+
+
+def too_old(node: ir.Node | None, message: str) -> Finding:
+    return refused("old-opset", node, message, HIGHER)
 
 
 def note(message: str, old: int | None, new: int | None) -> Finding:
@@ -143,13 +128,8 @@ def _convert(model: ir.Model, opset: int) -> ir.Model:
         version_converter.ConvertError,
         onnx.shape_inference.InferenceError,
     ) as error:
-        message = f"the repair needs opset {opset}, and the model cannot be converted: {error}"
+        message = f"the model cannot be converted to opset {opset}: {error}"
         advice = f"export the model at opset {opset} or later"
-        if opset < model.opset_imports[""]:
-            message = (
-                f"that IR version goes up to opset {opset}, which cannot hold the model: {error}"
-            )
-            advice = f"export the model at opset {opset}, or give a higher --ir-version"
         raise RefusalError(
             [refused("old-opset", next(iter(model.graph), None), message, advice)]
         ) from error
@@ -198,4 +178,6 @@ def _restore(model: ir.Model, converted: ir.Model) -> None:
 
 
 PASS = Pass("opset", plan)
-TOO_NEW_PASS = Pass("opset-too-new", plan_too_new, advice="export the model at an older opset")
+TOO_NEW_PASS = Pass(
+    "opset-too-new", plan_too_new, repeats=True, advice="export the model at an older opset"
+)

@@ -27,7 +27,9 @@ def plan(context: Context) -> Rewrite:
             continue
         if symbol.source.value not in found:
             continue
-        message = f"as many as the data gives are cut into {listed(counts)}, as in the example"
+        message = (
+            f"a count that depends on the data is split into {listed(counts)}, as in the example"
+        )
         if len(counts) > 1:
             context.choices.ask(CODE, node, message, ["as-written"], is_suspect=True)
             continue

@@ -69,7 +69,9 @@ def keep_as_number(analysis: ShapeAnalysis, symbol: Symbol, node: ir.Node) -> No
         solver.unify(Dim.of(symbol), Dim(fitting[0]), node)
         return
     if free and choices is not None:
-        message = f"{symbol.traced} or another number must follow {' and '.join(sorted(free))}"
+        message = (
+            f"{symbol.traced} or another number here must grow with {' and '.join(sorted(free))}"
+        )
         choices.ask("ambiguous-size", node, message, ["fixed"])
     solver.unify(Dim.of(symbol), Dim.of(symbol.traced), node)
 

@@ -65,7 +65,10 @@ def _settle_cover(op: Site, dim: Dim, component: int | None) -> None:
     counts = op.shape(1)[: table.ndim]
     for axis, count in enumerate(counts if size.has(Kind.FREE) else ()):
         if count.size.has(Kind.MAYBE_BAKED) and (times := _repeats(table, axis, size.traced)):
-            op.equal(count, merged([dim, Dim.of(times)]))
+            message = f"each of {size} is picked {times} times"
+            options = {"scale": size * times, "fixed": Size.of(count.traced)}
+            choice = op.choices.ask("repeated-indices", op.node, message, options, default="scale")
+            op.equal(count, merged([dim, Dim.of(times)]) if choice == "scale" else count.traced)
             return
     if scatters := op.node.op_type.startswith("Scatter"):  # frames may be laid end to end
         counts = tuple(leaf for dim in counts for leaf in dim.factors or (dim,))

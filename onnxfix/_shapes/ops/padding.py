@@ -138,7 +138,7 @@ def _filled(op: Site, dim: Dim, padded: Dim) -> Dim:
         elif found.has(Kind.MAYBE_BAKED):
             users = op.node.successors() if op.solver.size(dim.size).has(Kind.FREE) else ()
             if any(op.analysis.is_lone_block(user, s) for user in users for s in found.symbols):
-                message = f"{dim.size} is padded to what may be one block of several"
+                message = f"{dim.size} is padded to a length that may be a block size"
                 op.choices.ask(CODE, op.node, message, ["fixed"])
             op.equal(length, padded)
         elif found.number is not None and op.solver.size(dim.size).has(Kind.FREE):

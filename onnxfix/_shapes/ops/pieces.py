@@ -7,8 +7,8 @@ of 8. The consumers settle that where they can. Else the rest of the graph is as
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 from onnxfix._results import listed
 from onnxfix._shapes.analysis import How, Shape, ShapeAnalysis
@@ -40,6 +40,15 @@ def all_cuts(analysis: ShapeAnalysis) -> Iterator[Cut]:
     return (cut for fact in analysis.facts(Cuts).values() for cut in fact.cuts)
 
 
+@dataclass
+class _Index:
+    """The cuts that Reshapes have made so far. Layers repeat, so they are listed by their kind."""
+
+    areas: list[Cut] = field(default_factory=list)
+    # By the number of pieces, one's position and its traced size, and then by the traced whole.
+    alike: dict[tuple[int, int, int], dict[int, list[Cut]]] = field(default_factory=dict)
+
+
 def are_areas(op: Site, shape: Shape, group: list[Dim], start: int, edges: Sequence[int]) -> bool:
     """Whether a flattened map is cut in two as a whole, as in `[h*w] -> [4, h*w/4]`.
 
@@ -63,7 +72,7 @@ def with_areas_joined(
     analysis: ShapeAnalysis, leaves: list[Dim], edges: Sequence[int]
 ) -> list[Dim]:
     """The factors, with the height and width of a map in place of areas that are joined again."""
-    for made in (made for made in all_cuts(analysis) if made.is_area):
+    for made in analysis.shared(_Index).areas:
         areas = list(map(analysis.solver.resolve, made.pieces))
         for k in (k for k in range(len(leaves) - 1) if leaves[k : k + 2] == areas):
             if merged(leaves[: k + 1]).traced not in edges:
@@ -91,6 +100,11 @@ def note(
 ) -> Cut:
     made = Cut(whole, list(pieces.values()), [stored[axis] == -1 for axis in pieces], is_area)
     op.analysis.facts(Cuts).setdefault(op.node, Cuts([])).cuts.append(made)
+    cuts = op.analysis.shared(_Index)
+    cuts.areas += [made] if is_area else []
+    for index, piece in enumerate(made.pieces):
+        stages = cuts.alike.setdefault((len(pieces), index, piece.traced), {})
+        stages.setdefault(whole.traced, []).append(made)
     return made
 
 
@@ -100,9 +114,7 @@ def _settle(op: Site, cut: Cut) -> None:
     if not loose or not size.has(Kind.FREE, Kind.OPAQUE):
         return
     exact = dict(zip(loose, _as_known_sizes(op, size, pieces, loose) or (), strict=False))
-    own = (c for c in all_cuts(op.analysis) if op.solver.size(c.whole.size).symbols == size.symbols)
-    stages = list(own) if len(size.symbols) == 1 else []
-    recurring = {i for i in loose if _recurs(op.analysis, cut, i, stages)}
+    recurring = {i for i in loose if size.symbols[1:] == () and _recurs(op.analysis, cut, i, size)}
     # After windows of 4 and a stride, an axis is `2*n` by chance.
     if exact and not any(exact[i].symbols for i in recurring):
         for i, found in exact.items():
@@ -158,7 +170,7 @@ def _likely(analysis: ShapeAnalysis, cut: Cut, loose: list[int]) -> int | None:
         lambda i: rows not in (None, cut.pieces[i].traced),
         lambda i: i in tabled,
         lambda i: i in tabled & attended,  # a learned bias spans it, where a mask spans more
-        lambda i: _recurs(analysis, cut, i, all_cuts(analysis)),
+        lambda i: _recurs(analysis, cut, i),
         lambda i: cut.is_area and i == 0,  # a fixed number of cells would be no part of a map
         lambda i: i == last and attended == {last},  # attention within blocks
     )
@@ -176,14 +188,19 @@ def _likely(analysis: ShapeAnalysis, cut: Cut, loose: list[int]) -> int | None:
     return growing[0] if len(growing) == 1 else None
 
 
-def _recurs(analysis: ShapeAnalysis, cut: Cut, index: int, others: Iterable[Cut]) -> bool:
-    """Whether the piece is as long in a stage of another size, and is not known to grow there."""
-    size = analysis.solver.size
+def _recurs(analysis: ShapeAnalysis, cut: Cut, index: int, along: Size | None = None) -> bool:
+    """Whether the piece is as long in a stage of another size, and is not known to grow there.
+
+    With `along`, only the stages count that follow the same axes as that size.
+    """
+    size, kind = analysis.solver.size, (len(cut.pieces), index, cut.pieces[index].traced)
+    stages = analysis.shared(_Index).alike[kind]
+    others = (
+        other for whole, cuts in stages.items() if whole != cut.whole.traced for other in cuts
+    )
     return any(
-        len(other.pieces) == len(cut.pieces)
-        and other.whole.traced != cut.whole.traced
-        and other.pieces[index].traced == cut.pieces[index].traced
-        and size(other.whole.size).number is None
+        (symbols := size(other.whole.size).symbols)
+        and (along is None or symbols == along.symbols)
         and not size(other.pieces[index].size).has(Kind.FREE)
         for other in others
     )

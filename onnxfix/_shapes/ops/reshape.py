@@ -80,8 +80,15 @@ def _read_guard(op: Site) -> bool:
         return producer if producer is not None and producer.op_type in op_types else None
 
     test = step_back(step_back(step_back(op.node, 1, "Add"), 1, "Cast"), 0, "Less", "Not")
-    equal = test is not None and test.op_type == "Not"
-    if (test := step_back(test, 0, "Equal") if equal else test) is None:
+    if test is None:
+        return False
+    if test.op_type == "Not":  # in models that release 0.2 wrote
+        equation = step_back(test, 0, "Equal")
+    else:
+        square = step_back(test, 1, "Mul")
+        equation = step_back(square, 0, "Sub") if square and len({*square.inputs}) == 1 else None
+    equal, test = equation is not None, equation or test
+    if test.op_type == "Not":
         return False
     tensors = [op.analysis.operand(test, index) for index in (0, 1)]
     sides = [tensor.value if tensor.sizes is None else tensor.sizes for tensor in tensors]

@@ -115,7 +115,7 @@ def _ask(op: Site, axis: int, length: Dim, options: dict[str, Size], default: st
         options |= {str(covered): covered} if is_open else {}
         options[LIMIT], default = options[default], LIMIT
     if len(options) > 1:
-        text = f"axis {axis} is resized from {source} to {length.traced}, and no consumer says why"
+        text = f"axis {axis} is resized from {source} to {length.traced}, by an unknown rule"
         topic, scaled = f"axis{axis}", source * length.traced // source.traced
         choice = op.choices.ask(CODE, op.node, text, options, default=default, topic=topic)
         roundings = other_roundings(options[choice], but=source.atoms)

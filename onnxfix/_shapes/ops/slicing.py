@@ -226,7 +226,9 @@ def _from_end(op: Site, dim: Dim, count: int, topic: str) -> Size:
             default = _hinted(op, size, -count)
             if other_half(op.node) and not default and NEAR < count == size.traced // 2:
                 options["share"], default = size // 2, "share"  # as in fftshift
-            message = f"the last {count} of {size} are meant"
+            message = (
+                f"the last {count} of {size} are cut out, which may be a fixed count or a size"
+            )
             _choose(op, back, size, options, message, topic, default)
 
     op.later(Turn.CUTS, settle, after=dim)

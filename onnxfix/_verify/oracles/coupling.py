@@ -20,14 +20,13 @@ from onnxfix._verify.runtime import RunError
 from onnxfix._verify.validation import Run, Validation
 
 MIXED = "each sample's output depends on the rest of the batch"
-LISTING = ("NonZero", "TopK", "Compress")
 
 
 def coupling_note(node: ir.Node, message: str, advice: str | None = None) -> Finding:
     return Finding("coupled-rows", label(node), "note", message, advice=advice)
 
 
-def how_rows_meet(validation: Validation, batch: str, runs: Sequence[Run]) -> set[How] | None:
+def how_rows_meet(validation: Validation, batch: str) -> set[How] | None:
     """How the rows meet, which may be not at all. None if the original then gives no answer."""
     analysis, symbol = validation.analysis, validation.binding.symbols[batch]
     if any(node.op_type in SEEDED for node in analysis.nodes):
@@ -36,11 +35,6 @@ def how_rows_meet(validation: Validation, batch: str, runs: Sequence[Run]) -> se
         return set()
     mixing = [] if roles.only_routes(analysis, symbol) else roles.mixing(analysis, symbol)
     meeting = {across.how for across in mixing}
-    # A list of chosen elements, or a sort by length, may well be undone further on.
-    is_sure = any(across.node.op_type not in LISTING for across in mixing)
-    if mixing and (is_sure or any(samples_mix(validation, run.sizes, run.feed) for run in runs)):
-        first = next(a.node for a in mixing if not is_sure or a.node.op_type not in LISTING)
-        validation.notes.append(coupling_note(first, f"{MIXED}, from this {first.op_type} on"))
     stranger = next((a.node for a in mixing if a.how not in (How.EXTREME, How.MEAN)), None)
     obstacles = {
         "works across the batch": stranger
@@ -58,6 +52,23 @@ def how_rows_meet(validation: Validation, batch: str, runs: Sequence[Run]) -> se
     return meeting
 
 
+def note_if_mixed(validation: Validation, runs: Sequence[Run], is_shown: bool) -> None:
+    """Note where the samples meet, if one is seen to depend on another, or that `is_shown`.
+
+    A node that works across the batch is not enough, since what follows may undo it: a softmax is
+    the same whichever maximum is taken off, and chosen elements may be put back.
+    """
+    analysis, symbol = validation.analysis, validation.binding.batch
+    if symbol is None or validation.candidate.unbatched is not None:
+        return
+    nodes = [across.node for across in roles.mixing(analysis, symbol)]
+    node = next(iter(nodes), None) or roles.first_constant_index(analysis, symbol)
+    if node is None or any(n.op_type in SEEDED for n in analysis.nodes):
+        return
+    if is_shown or any(samples_mix(validation, run.sizes, run.feed) for run in runs):
+        validation.notes.append(coupling_note(node, f"{MIXED}, from this {node.op_type} on"))
+
+
 def samples_mix(validation: Validation, sizes: Sizes, feed: Feed) -> bool:
     """Whether a sample's output changes when every other sample of the batch is replaced."""
     count = sizes.get(validation.request.batch or "", 1)
@@ -68,15 +79,18 @@ def samples_mix(validation: Validation, sizes: Sizes, feed: Feed) -> bool:
             order = [row + count * (row != kept) for row in range(count)]
             after = validation.run(rows.pick(both, 2 * count, order))
             outputs = zip(validation.analysis.model.graph.outputs, before, after, strict=True)
-            if any(_all_samples_move(validation, count, *output) for output in outputs):
+            if any(_moves(validation, count, kept, *output) for output in outputs):
                 return True
     return False
 
 
-def _all_samples_move(
-    validation: Validation, count: int, value: ir.Value, before: Any, after: Any
+def _moves(
+    validation: Validation, count: int, kept: int, value: ir.Value, before: Any, after: Any
 ) -> bool:
-    """The batch may lie anywhere, so this only counts: one sample's share should stay as it is."""
+    """Whether the output of the sample `kept` has changed.
+
+    Where it is not known which elements are that sample's, at least its share of them must stay.
+    """
     if not isinstance(before, np.ndarray) or np.shape(after) != before.shape:
         return False
     if before.dtype.kind == "f":
@@ -85,4 +99,7 @@ def _all_samples_move(
             moved = np.abs(before - after) > allowance
     else:
         moved = np.asarray(before != after)
+    shape, batch = validation.analysis.sizes(value) or (), validation.analysis.reading.batch
+    if shape.count(batch) == 1 and len(shape) == before.ndim:
+        return bool(moved.take(kept, shape.index(batch)).any())
     return bool(count * np.sum(~moved) < before.size)

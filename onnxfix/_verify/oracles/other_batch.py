@@ -45,9 +45,16 @@ def compare(validation: Validation, runs: list[Run]) -> list[Comparison]:
     batch = validation.request.batch
     if batch not in validation.limits:
         return []
-    if (meeting := coupling.how_rows_meet(validation, batch or "", runs)) is None:
-        return []
-    check = _Check(validation, batch or "", meeting)
+    meeting = coupling.how_rows_meet(validation, batch or "")
+    found = [] if meeting is None else _compare(_Check(validation, batch or "", meeting), runs)
+    # Where the samples meet, a comparison can only fail if what they share has an effect.
+    is_shown = bool(meeting) and any(comparison.discriminating for comparison in found)
+    coupling.note_if_mixed(validation, runs, is_shown)
+    return found
+
+
+def _compare(check: _Check, runs: list[Run]) -> list[Comparison]:
+    validation, meeting = check.validation, check.meeting
     if How.MEAN in meeting:
         doubled = validation.prober.at(validation.request.sizes, check.batch, 2 * check.group)
         runs = [*filter(None, [run_at(validation, doubled)]), *runs]
@@ -113,9 +120,8 @@ class _Check:
         self.shifting = own_scale.first_sharing(validation.analysis) is not None
         shifted = replace(self.tolerance, norm=SHIFTED, by_column=False)
         self.lenient = shifted if self.shifting else self.tolerance
-        self.source = (
-            f"{validation.baseline.subject}, {'on repeated rows' if meeting else 'row by row'}"
-        )
+        how = "on repeated samples" if meeting else "sample by sample"
+        self.source = f"{validation.baseline.subject}, {how}"
         self.told: frozenset[str] = frozenset()
         # Where each operator was batched by its rule, no threshold can hide rows that meet.
         self.was_amplified = validation.candidate.unbatched is not None and self.group == 1
@@ -182,7 +188,7 @@ class _Check:
         if not candidate.trusted:
             return []
         if (node := candidate.first_constant_index) is not None:
-            doubt = f"{label(node)} picks samples by number, which no data can clear"
+            doubt = f"{label(node)} picks samples by number, which no comparison can rule out"
         # With no traced size on record, the model is held against itself, at two sizes.
         counts = [count] if self.axis.traced else [self.group, count]
         counts = [] if count == self.group else counts
@@ -334,7 +340,7 @@ class _Check:
                 axis = ragged[value.name]
                 lengths = [parts[row].output.shape[axis] for row in layout.order]
                 if not np.array_equal(next(indices), np.repeat(range(len(lengths)), lengths)):
-                    return Difference(f"the row index of {value.name!r} is wrong")
+                    return Difference(f"the sample index of {value.name!r} is wrong")
             elif analysis.tensors[value].origin is Origin.SHAPES and axis is None:
                 continue  # it tells a shape
             elif sizes is None or (axis is None and not all(map(_is_derived, sizes))):

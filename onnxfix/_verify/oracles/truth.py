@@ -104,7 +104,9 @@ def _record(
         and not validation.candidate.edited
         and validation.rounding_explains(run, want)
     ):
-        found = Difference("rounding errors are as large as what differs", certain=False)
+        found = Difference(
+            "the difference is no larger than rounding errors can explain", certain=False
+        )
     if found and found.certain:
         raise validation.refusal(
             None, run.sizes, f"the result differs from {source}: {found.why}", ADVICE

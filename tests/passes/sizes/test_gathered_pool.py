@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxfix
-from tests.helpers import assert_answers, codes, graph, weights
+from tests.helpers import assert_answers, codes, graph, refusal, weights
 
 FREE = {"shapes": {"x": ["batch", 2, "height", "width"]}}
 
@@ -43,3 +43,12 @@ def test_a_pool_that_divides_the_same_map_is_adaptive_too():
 def test_other_indices_are_no_pool_and_a_fixed_map_keeps_its_nodes():
     assert "gathered-pool" not in codes(onnxfix.diagnose(gathered((0, 2, 2)), **FREE), "found")
     assert "gathered-pool" not in codes(onnxfix.repair_with_report(gathered())[1])
+
+
+def test_a_pyramid_that_is_flattened_is_asked_about_and_then_keeps_its_length():
+    more = """p = AveragePool<kernel_shape=[2,2], strides=[2,2]>(x)  u = Reshape(p, eight)
+        v = Reshape(m, eighteen)  y = Concat<axis=1>(u, v)"""
+    model, x = gathered(more=more, eight=[1, 8], eighteen=[1, 18]), weights(1, 2, 7, 9)
+    assert refusal(model, **FREE)[0].code == "adaptive-pool"
+    fixed = onnxfix.repair(model, **FREE, assume={"adaptive-pool": "adaptive"})
+    assert_answers(fixed, {"x": x}, [np.hstack([adaptive(x, n).reshape(1, -1) for n in (2, 3)])])

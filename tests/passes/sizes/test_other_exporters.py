@@ -152,8 +152,16 @@ def test_a_gather_by_repeated_indices_is_an_upsampling(times):
     assert_repaired(build)
 
 
-def nearest_table(seq=12):
-    rows = (np.arange(seq, dtype="f") * np.float32(5 / seq)).astype(int)
+def test_a_gather_that_upsamples_to_the_length_of_another_tensor():
+    def build(seq=12):
+        body = "p = MaxPool<kernel_shape=[1], strides=[2]>(x)  u = Gather<axis=2>(p, at)"
+        return graph([1, 2, seq], body + "  y = Add(x, u)", at=np.arange(seq) // 2)
+
+    assert_repaired(build)
+
+
+def nearest_table(seq=12, *, offset=0.0):
+    rows = ((np.arange(seq, dtype="f") + offset) * np.float32(5 / seq)).astype(int)
     return graph([1, seq, 4], "y = Add(x, table)", table=weights(5, 4)[rows])
 
 
@@ -161,6 +169,7 @@ def test_a_table_whose_rows_repeat_may_have_been_resized_along_time():
     assert refusal(nearest_table, batch="none")[0].code == "position-grid"
     assert_repaired(nearest_table, assume={"position-grid": "nearest"})
     assert "folded-constant" in codes(learn(nearest_table)[1])
+    learn(lambda seq: nearest_table(seq, offset=0.5), exports=[{"seq": 16}, {"seq": 37}])
 
 
 @pytest.mark.parametrize(
@@ -182,4 +191,11 @@ def test_an_output_that_is_declared_as_long_as_the_input_is_made_so(body, stored
 def test_the_width_of_a_layer_is_not_the_length_that_an_output_is_declared_with():
     body = "p = ReduceMean<keepdims=0>(x, one)  y = MatMul(p, w)"
     model = graph([1, "seq", 4], body, "float[1,seq] y", one=[1], w=weights(4, 12))
+    assert codes(onnxfix.repair_with_report(model)[1]) == {"stale-annotation"}
+
+
+def test_learned_queries_are_not_the_length_that_an_output_is_declared_with():
+    body = "p = ReduceMean(x, one)  e = Expand(p, to)  y = Add(e, queries)"
+    stored = {"one": [1], "to": [1, 10, 1], "queries": weights(10, 4)}
+    model = graph([1, "seq", 4], body, "float[1,seq,4] y", **stored)
     assert codes(onnxfix.repair_with_report(model)[1]) == {"stale-annotation"}

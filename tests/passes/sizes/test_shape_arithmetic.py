@@ -49,3 +49,12 @@ def test_a_number_that_is_added_to_a_count_of_edges():
     fixed = onnxfix.repair(model, shapes={"x": ["nodes", 2], "edges": ["count"]})
     x = weights(4, 2)
     assert_answers(fixed, {"x": x, "edges": np.array([3, 0, 1])}, [x[[3, 1, 0, 1, 2, 3]]])
+
+
+def test_a_length_to_pad_to_stays_although_an_axis_has_it():
+    def build(seq=12):
+        body = """all = Concat<axis=1>(special, x)  s = Shape<start=1>(x)  n = Sub(most, s)
+            p = Concat<axis=0>(three, n)  y = Pad(all, p)"""
+        return graph([1, seq], body, special=weights(1, 4), most=[16], three=[0, 0, 0])
+
+    assert_repaired(build, [{"seq": 5}])

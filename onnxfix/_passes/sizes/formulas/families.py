@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from onnxfix._families import VIEWS
 from onnxfix._passes.sizes.formulas import lines, position_grid, sinusoids
 from onnxfix._passes.sizes.formulas.constant import Constant, Fit, family
 from onnxfix._rewrite.edits import Guard
-from onnxfix._rewrite.expr import call, const, sizes
+from onnxfix._rewrite.expr import arange, call, cast, const, scalar, sizes
 from onnxfix._shapes.indices import caches, strides
 from onnxfix._sizes.algebra import Size, product
 
@@ -70,6 +72,23 @@ def ramp(constant: Constant) -> Fit | None:
 
 
 @family
+def nearest_sources(constant: Constant) -> Fit | None:
+    """The indices 0, 0, 1, 1, ... with which a Gather enlarges an axis to the size of another."""
+    if len(constant.axes) != 1 or len(constant.indexed) != 1 or constant.varies_by_sample:
+        return None
+    (size,), source, grid = constant.axes.values(), constant.indexed[0].size, constant.grid
+    wanted = np.arange(size.traced) * source.traced // size.traced
+    if source.number or source.traced >= size.traced or not np.array_equal(grid.ravel(), wanted):
+        return None
+    at = call(
+        "Div",
+        call("Mul", arange(size, min(constant.axes), grid.ndim), scalar(source)),
+        scalar(size),
+    )
+    return constant.from_grid(Fit(cast(at, np.int64, grid.dtype), ["indices that upsample"]))
+
+
+@family
 def band(constant: Constant) -> Fit | None:
     if constant.varies_by_sample or _indexes_by_distance(constant):
         return None
@@ -104,7 +123,7 @@ def _is_stretched(constant: Constant) -> bool:
     """Over a feature map, added sinusoids mostly count cells. Rotary ones are as often scaled."""
     if not position_grid.spans_a_map(constant.analysis, constant.axes):
         return False
-    message = "waves over a map may keep their step from cell to cell, or be stretched with it"
+    message = "a sinusoidal table over an image may keep its step, or stretch with the image"
     node, topic = constant.node, f"input{constant.index}"
     user = node
     while user.op_type in (*VIEWS, "Cast", "Expand", "Tile") and len(user.successors()) == 1:

@@ -27,7 +27,8 @@ INTERPOLATIONS: dict[str, dict[str, Any]] = {
         "exclude_outside": 1,
     },
     "bilinear-antialias": {"mode": "linear", "antialias": 1, "exclude_outside": 1},
-    "nearest": {"mode": "nearest"},
+    "nearest": {"mode": "nearest", "offset": 0.0},
+    "nearest-exact": {"mode": "nearest", "offset": 0.5},
 }
 
 
@@ -54,7 +55,7 @@ def ask(choices: Choices, node: ir.Node, axes: Axes) -> str:
 def resized(grid: np.ndarray, axes: Axes, attributes: Mapping[str, Any]) -> Expr:
     """`grid` with one or two of its axes resized to `axes`."""
     if attributes["mode"] == "nearest":
-        return _nearest(grid, axes)
+        return _nearest(grid, axes, attributes["offset"])
     order: Sequence[int] = [axis for axis in range(grid.ndim) if axis not in axes] + list(axes)
     planes = [1, -1, *[1] * (2 - len(axes))]
     maps = grid.transpose(order).reshape([*planes, *(grid.shape[axis] for axis in axes)])
@@ -69,22 +70,27 @@ def resized(grid: np.ndarray, axes: Axes, attributes: Mapping[str, Any]) -> Expr
     return call("Transpose", expr, perm=np.argsort(order).tolist())
 
 
-def learned_rows(grid: np.ndarray, axis: int) -> np.ndarray:
+def has_copies(grid: np.ndarray, axis: int) -> bool:
+    """Whether the grid looks enlarged by `nearest` along an axis."""
+    return any(_learned_rows(grid, axis, offset).shape != grid.shape for offset in (0, 0.5))
+
+
+def _learned_rows(grid: np.ndarray, axis: int, offset: float) -> np.ndarray:
     """Return the grid without the copies that enlarging it by `nearest` has made along an axis."""
     rows = np.moveaxis(grid, axis, 0).reshape(length := grid.shape[axis], -1)
     is_new = np.append(True, (rows[1:] != rows[:-1]).any(axis=1))
-    sources = np.arange(length, dtype=np.float32) * np.float32(is_new.sum() / length)
+    sources = (np.arange(length, dtype=np.float32) + offset) * np.float32(is_new.sum() / length)
     fits = np.array_equal(np.cumsum(is_new) - 1, sources.astype(np.int64))
     return grid.compress(is_new, axis) if fits else grid
 
 
-def _nearest(grid: np.ndarray, axes: Axes) -> Expr:
+def _nearest(grid: np.ndarray, axes: Axes, offset: float) -> Expr:
     """Resize divides where torch multiplies, and so picks another row now and then."""
     for axis in axes:
-        grid = learned_rows(grid, axis)
+        grid = _learned_rows(grid, axis, offset)
     expr: Expr = const(grid)
     for axis, size in axes.items():
         step = call("Div", const(grid.shape[axis], np.float32), scalar(size, np.float32))
-        sources = call("Mul", cast(arange(size), np.int64, np.float32), step)
-        expr = call("Gather", expr, cast(sources, np.float32, np.int64), axis=axis)
+        at = call("Add", cast(arange(size), np.int64, np.float32), const(offset, np.float32))
+        expr = call("Gather", expr, cast(call("Mul", at, step), np.float32, np.int64), axis=axis)
     return expr

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -186,7 +186,16 @@ def _interpolated(constant: Constant, samples: Samples) -> Iterator[Fit]:
         return
     for sample, attributes in itertools.product(samples, INTERPOLATIONS):
         grid = sample.array.reshape([leaf.size.evaluate(sample.at) for leaf in leaves])
+        if attributes["mode"] != "nearest" and _repeats_rows(grid, axes):
+            continue  # it was enlarged itself, and a smooth resize of it fits only by chance
         expr = reshape(
             position_grid.resized(grid, axes, attributes), (d.size for d in constant.dims)
         )
         yield Fit(expr, [f"a learned grid under {attributes['mode']} interpolation"])
+
+
+def _repeats_rows(grid: np.ndarray, axes: Iterable[int]) -> bool:
+    """Whether two neighbours in the middle are equal. A smooth resize clamps those at the ends."""
+    moved = (np.moveaxis(grid, axis, 0) for axis in axes if not is_uniform(grid, axis))
+    middles = (rows[len(rows) // 4 : len(rows) - len(rows) // 4] for rows in moved)
+    return any(np.array_equal(*pair) for rows in middles for pair in itertools.pairwise(rows))

@@ -49,7 +49,7 @@ def rebuild(constant: Constant) -> Fit:
     if all(dim.static for dim in constant.dims):
         return Fit(const(constant.array))
     if constant.varies_by_sample and not (constant.indexed or constant.array.dtype.kind in "iu"):
-        raise NoFormulaError("its rows differ")
+        raise NoFormulaError("it differs from sample to sample")
     for family in (*FAMILIES, _learned_grid, _table_within_a_product):
         if (fit := family(constant)) is not None:
             return fit
@@ -92,7 +92,7 @@ def _learned_grid(constant: Constant) -> Fit | None:
     is_added |= constant.scale is not None and grid.dtype.kind in "iu"
     has_only_channels = sum(count > 1 for count in grid.shape) <= 3
     is_stated = choices.answer(position_grid.CODE, node, position_grid.TOPIC)
-    is_enlarged = any(position_grid.learned_rows(grid, a).shape != grid.shape for a in axes)
+    is_enlarged = any(position_grid.has_copies(grid, axis) for axis in axes)
     is_meant = len(axes) == 2 or is_stated or is_enlarged
     if not (is_added and has_only_channels and is_meant) or len(np.unique(grid)) < 3:
         return None
@@ -122,7 +122,7 @@ def _table(constant: Constant) -> Fit:
     axes = {a: d.size for a, d in enumerate(dims) if not d.static and not is_uniform(array, a)}
     first, size = next(iter(axes.items()))
     if any(map(analysis.reading.holds_batch, axes.values())):
-        raise NoFormulaError("its rows differ")
+        raise NoFormulaError("it differs from sample to sample")
     half = position_table.centred_on(analysis, size)
     if half and len(axes) == 1 and not constant.is_part:
         return _middle_rows(constant, first, half)

@@ -12,7 +12,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+import onnx_ir as ir
 
+from onnxfix._families import VIEWS
 from onnxfix._shapes import values
 from onnxfix._shapes.analysis import Origin
 from onnxfix._shapes.priors import LEAST_TELLING_SIZE, SMALL
@@ -60,8 +62,22 @@ def whole_axis(op: Site) -> Dim | None:
     if len(found) != 1:
         return None
     (whole,) = found.values()
-    is_piece = other.traced in (part.traced for part in whole.parts)
-    return whole if op.node.op_type == "Mod" or is_piece or is_shown(op, whole.size) else None
+    if op.node.op_type == "Mod":
+        is_likely = not op.analysis.is_fixed(number.traced)
+    else:  # what is left of a fixed length is padding, and what is left of an axis is cut from it
+        is_likely = other.traced in (part.traced for part in whole.parts) and _only_cuts(op.node)
+    return whole if is_likely or is_shown(op, whole.size) else None
+
+
+def _only_cuts(node: ir.Node) -> bool:
+    """Whether the result goes nowhere but into the bounds of a Slice or a Split."""
+    users = list(node.successors())
+    for user in users:
+        if user.op_type in (*VIEWS, "Cast", "Concat", "Add", "Identity"):
+            users += [later for later in user.successors() if later not in users]
+        elif user.op_type not in ("Slice", "Split"):
+            return False
+    return bool(users)
 
 
 def is_shown(op: Site, size: Size) -> bool:

@@ -64,6 +64,9 @@ def _constant_outputs(analysis: ShapeAnalysis) -> Iterator[Sign]:
 
 def _spells_out(analysis: ShapeAnalysis, node: ir.Node, count: int) -> bool:
     """Whether a node is told this length. That of a layer, or of learned tokens, is their own."""
+    stored = (t.stored for t in analysis.tensors.values() if t.stored is not None)
+    if count <= SMALL or any(t.dtype.is_floating_point() and count in t.shape for t in stored):
+        return False
     if node.op_type == "Gather":
         picks = analysis.operand(node, 1).value
         is_counted = picks is not None and np.array_equal(picks.ravel(), np.arange(count))

@@ -80,13 +80,13 @@ def _views(analysis: ShapeAnalysis, batch: Symbol) -> Iterator[Sign]:
             continue
         size, count = Size.of(batch), numbers[0]
         if before % (math.prod(target[:taker]) or 1):
-            message = f"Reshape has a {count} where the rows are, and deals them along another axis"
+            message = f"Reshape has a {count} for the batch, and moves the samples to another axis"
             yield Sign(node, size, count, message, sure=count == 1)
         elif count == 1 and (meeting := _meeting_after(analysis, batch, node)) is not None:
-            message = f"Reshape joins all rows into one, and {label(meeting)} works across them"
+            message = f"Reshape merges all samples, and {label(meeting)} works across them"
             yield Sign(node, size, 1, message, sure=False)
         elif count == 1 and (output := _joined_output(analysis, batch, node)) is not None:
-            message = f"Reshape joins all rows into one, and {output.name!r} has them so"
+            message = f"Reshape merges all samples, and {output.name!r} has them so"
             yield Sign(node, size, 1, message, sure=False)
 
 
@@ -135,7 +135,7 @@ def _lost_offsets(analysis: ShapeAnalysis, batch: Symbol) -> Iterator[Sign]:
         among = analysis.operand(node, index).among
         within_row = among is not None and analysis.solver.size(among.size) == row
         if by_row == {Origin.DATA} and (zero or within_row):
-            message = f"{node.op_type} indexes all rows as one, with no offset for each row"
+            message = f"{node.op_type} indexes the flattened batch, with no offset for each sample"
             yield Sign(node, Size.of(batch), 1, message, sure=True)
 
 
@@ -150,7 +150,7 @@ def _numbered_rows(analysis: ShapeAnalysis, batch: Symbol, named: bool) -> Itera
     if not picks or len(rows) != rows[-1] + 1:
         return
     first, count = next(iter(picks)), len(rows)
-    which = "row 0 is" if count == 1 else f"rows 0 to {count - 1} are"
+    which = "sample 0 is" if count == 1 else f"samples 0 to {count - 1} are"
     sources = [v for v in model.graph.inputs if axis_with_batch(analysis, v) is not None]
     of_rows = downstream(model, sources)
     only_picked = of_rows - downstream(model, sources, but=picks)
@@ -161,7 +161,7 @@ def _numbered_rows(analysis: ShapeAnalysis, batch: Symbol, named: bool) -> Itera
     elif only_picked.intersection(model.graph.outputs):
         yield Sign(first, size, count, f"{which} picked by number, and no other is read", named)
     elif named and _holds_features(analysis, first.inputs[0]):
-        yield Sign(first, size, count, f"{which} picked by number, to serve all rows", False)
+        yield Sign(first, size, count, f"{which} picked by number, for the whole batch", False)
 
 
 def _holds_features(analysis: ShapeAnalysis, value: ir.Value | None) -> bool:

@@ -1,4 +1,4 @@
-"""Read sample inputs from a NumPy archive."""
+"""Read examples and constants from the files that NumPy writes."""
 
 import os
 import zipfile
@@ -10,16 +10,23 @@ from onnxfix._files.messages import quote, reason
 from onnxfix._files.reading import require_file
 
 
-def read_npz(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    """The arrays of a .npz file by name. Nothing is unpickled."""
+def read_arrays(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    """Return the arrays of a .npz file by name, or that of a .npy file as `arr_0`.
+
+    Nothing is unpickled.
+    """
     require_file(path)
-    if not zipfile.is_zipfile(path):
+    with open(path, "rb") as file:
+        is_lone = file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
+    if not (is_lone or zipfile.is_zipfile(path)):
         raise InputError(
-            f"{quote(path)} is not a .npz archive; write it with numpy.savez(file, name=array)"
+            f"{quote(path)} is not a .npz archive or a .npy file; "
+            "write it with numpy.savez(file, name=array)"
         )
     try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            arrays = {name: archive[name] for name in archive.files}
+        with open(path, "rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            arrays = {"arr_0": loaded} if is_lone else dict(loaded)
     except Exception as error:  # NumPy, zipfile and the decompressors share no base class
         if "allow_pickle" in str(error):
             raise InputError(

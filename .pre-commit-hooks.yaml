@@ -1,0 +1,7 @@
+- id: onnxfix-check
+  name: Check ONNX models
+  description: Fail if a model does not load, gives NaN, or has traced sizes baked into it.
+  entry: onnxfix --check
+  language: python
+  files: (?i)\.onnx$
+  require_serial: true

@@ -1,0 +1,85 @@
+"""`--opset` and `--ir-version`: the result in another opset answers as the model does."""
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxfix
+from tests.helpers import assert_answers, feed, graph, needs_recent, refusal, run, weights
+
+
+def opsets(model):
+    return {entry.domain: entry.version for entry in model.opset_import}
+
+
+@pytest.mark.parametrize(
+    ("body", "opset"),
+    [
+        ("y = Gelu(x)", 11),
+        ("y = HardSwish(x)", 13),
+        ("y = LayerNormalization<axis=1>(x, gain, gain)", 9),
+        ("a, b, y = Split<axis=2, num_outputs=3>(x)", 13),
+        ("y = Softmax<axis=1>(x)", 12),
+        ("y = LogSoftmax(x)", 11),
+        ("y = ReduceMean(x, one)", 12),
+        ("y = Trilu<upper=0>(x, unit)", 13),
+        ("s = Shape<start=1>(x)  f = Concat<axis=0>(rest, s)  y = Reshape<allowzero=1>(x, f)", 11),
+        ('y = Resize<mode="linear">(x, "", twice)', 11),
+        ("u = Unsqueeze(x, three)  y = DFT(u)", 17),
+        ("y = Relu(x)", 21),
+    ],
+)
+@needs_recent
+def test_a_node_is_written_for_the_opset(body, opset):
+    stored = {"gain": weights(4, 8), "one": [1], "three": [3], "unit": 1, "rest": [-1]}
+    model = graph(["batch", 4, 8], body, "float[?] y", opset=20, twice=[1.0, 1.0, 2.0], **stored)
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    fixed, x = onnxfix.repair(model, opset=opset), feed(model, batch=3)
+    assert opsets(fixed) == {"": opset}
+    onnx.checker.check_model(fixed, full_check=True)
+    assert_answers(fixed, x, run(model, x))
+
+
+def test_a_layer_norm_keeps_its_digits_far_from_zero():
+    model = graph([2, 8], "y = LayerNormalization(x, gain)", gain=np.ones(8))
+    x = weights(2, 8) + np.float32(1000)
+    centred = x - x.mean(1, np.float64, keepdims=True)
+    want = centred / centred.std(1, keepdims=True)
+    assert_answers(onnxfix.repair(model, opset=13), {"x": x}, [want], 1e-3)
+
+
+def test_what_the_repair_adds_is_lowered_too():
+    model = graph([1, 12], "m = ReduceSum(x, one)  y = Reshape(m, one)", one=[1])
+    fixed = onnxfix.repair(model, shapes={"x": ["batch", "seq"]}, opset=11)
+    assert opsets(fixed) == {"": 11} and run(fixed, {"x": weights(3, 5)})[0].shape == (3,)
+
+
+@pytest.mark.parametrize(
+    ("body", "opset"),
+    [('y = Resize<antialias=1, mode="linear">(x, "", half)', 17), ('y = Resize(x, "", half)', 10)],
+)
+def test_a_node_with_no_older_form_is_refused(body, opset):
+    finding = refusal(graph([1, 1, 8, 8], body, half=[1, 1, 0.5, 0.5]), opset=opset)[0]
+    assert finding.node == "Resize->y" and "higher --opset" in finding.advice
+
+
+@pytest.mark.parametrize(("version", "opset"), [(10, 21), (9, 19), (8, 15), (7, 12)])
+def test_an_ir_version_gets_the_opsets_that_all_its_runtimes_take(version, opset):
+    model = graph([1, 3], "g = Gelu(x)  y = ai.onnx.ml.Normalizer(g)", opset=21)
+    fixed = onnxfix.repair(model, ir_version=version)
+    assert (fixed.ir_version, opsets(fixed)) == (version, {"": opset, "ai.onnx.ml": 1})
+    assert_answers(fixed, feed(model), run(model, feed(model)))
+
+
+def test_the_opset_may_be_any_of_its_ir_version():
+    model = graph([1, 3], "y = Relu(x)", opset=21)
+    assert opsets(onnxfix.repair(model, ir_version=8, opset=17)) == {"": 17}
+    with pytest.raises(onnxfix.InputError, match="opset goes up to 18 with IR version 8"):
+        onnxfix.repair(model, ir_version=8, opset=19)
+
+
+@needs_recent
+def test_an_operator_that_is_newer_than_the_runtime_is_written_out():
+    model = graph([2, 4], "y = GeGLU(x, x)", "float[2,4] y", opset=29)
+    plain = graph([2, 4], "g = Gelu(x)  y = Mul(g, x)", opset=20)
+    assert_answers(onnxfix.repair(model), feed(plain), run(plain, feed(plain)))
