@@ -37,8 +37,8 @@ class Source:
         if family.name.startswith(("timm", "torchvision")):
             _shorten(module)
         with torch.no_grad():
-            _randomise(module)
-            _calibrate(module, _tensors(family.feed({**family.traced, "batch": 4})))
+            randomise(module)
+            calibrate(module, _tensors(family.feed({**family.traced, "batch": 4})))
 
     def answer(self, feed: Feed) -> list[np.ndarray] | None:
         """Some modules remember sizes, so each call gets a copy."""
@@ -81,7 +81,7 @@ def _shorten(module: nn.Module) -> None:
                 delattr(stage, name)
 
 
-def _randomise(module: nn.Module) -> None:
+def randomise(module: nn.Module) -> None:
     """Libraries start many branches at or near zero, where a wrong repair would not show."""
     for layer in module.modules():
         for name, weight in layer.named_parameters(recurse=False):
@@ -100,7 +100,7 @@ def _randomise(module: nn.Module) -> None:
                 weight.normal_(0, 0.1 if name == "bias" else 0.5)
 
 
-def _calibrate(module: nn.Module, inputs: Sequence[torch.Tensor]) -> None:
+def calibrate(module: nn.Module, inputs: Sequence[torch.Tensor]) -> None:
     """Give each batch norm the scale of what reaches it, so that values neither fade nor swell."""
 
     def measure(norm: Any, given: tuple[torch.Tensor, ...]) -> None:
