@@ -18,6 +18,7 @@ from onnxfix._driver import (
     further_export,
     layouts,
     metadata,
+    patterns,
     serving,
     survey,
 )
@@ -187,7 +188,7 @@ def _explained(search: Search, failure: Failure, check_only: bool) -> Report:
 def _succeeds(document: Document, loop: PassLoop, keywords: dict[str, Any]) -> bool:
     """Whether a new call with these keywords gives a model."""
     with contextlib.suppress(InputError):
-        options = as_called(loop.goal.options, keywords)
+        options = patterns.expanded(document.model, as_called(loop.goal.options, keywords))
         return run(document, options, progress=loop.job.on_progress)[0] is not None
     return False
 

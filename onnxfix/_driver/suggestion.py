@@ -48,7 +48,7 @@ def suggest(
 
 def as_called(options: Options, keywords: dict[str, Any]) -> Options:
     """Return the options of a call with these keywords, which keeps its arrays and functions."""
-    blank = {name: getattr(Options(), name) for name in (*CHANGED, "default_batch")}
+    blank = {name: getattr(Options(), name) for name in (*CHANGED, "axis", "default_batch")}
     changed = {name: value for name, value in keywords.items() if name in CHANGED}
     return replace(options, **blank | changed, suggest=False)
 

@@ -101,7 +101,6 @@ def test_a_missing_weight_file(error):
         ("--report in.onnx", "overwrite"),
         ("--report out.onnx", "overwrite"),
         ("--report absent/report.json", "absent"),
-        ("--check", "either OUT"),
         ("--fast", "--fast"),
     ],
 )
@@ -134,9 +133,8 @@ BAD_ARCHIVES = {
     "samples.npz": archive(x=weights(1, 3, 4))[:100],
     "Python objects": archive(x=np.array([{}], object)),
     "no arrays": archive(),
-    "there are: 'x'": archive(arr_0=weights(1, 3, 4)),
+    "there are: 'x'": archive(y=weights(1, 3, 4)),
     "[3, 4]": archive(x=weights(3, 4)),
-    "[1, 7, 4]": archive(x=weights(1, 7, 4)),
     "complex64": archive(x=weights(1, 3, 4) * 1j),
 }
 

@@ -170,7 +170,7 @@ def test_a_reader_that_has_gone_causes_no_traceback():
         ("--help", 0, "--shape NAME:D0,D1,..."),
         ("--version", 0, f"onnxfix {onnxfix.__version__}"),
         ("", 2, "--help"),
-        ("in.onnx", 2, "either OUT"),
+        ("in.onnx", 2, "IN and OUT"),
         ("in.onnx out.onnx --shape x:1,,3", 2, "not a dim"),
     ],
 )

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.launches
 ANNOUNCING = """
 import signal, sys
 from onnxfix._cli import main
-from onnxfix._verify import runtime
+from onnxfix._verify import child
 
 def ask(self, request, seconds, original=child.Child.ask):
     if request[0] == "run":

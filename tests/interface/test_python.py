@@ -33,7 +33,7 @@ BATCH, LENGTH = {"shapes": {"x": {0: "batch"}}}, {"shapes": {"x": {1: "seq"}}}
 def test_the_public_surface():
     errors = ["InputError", "OnnxfixError", "RepairError"]
     records = ["Axis", "Finding", "Limits", "Report"]
-    functions = ["diagnose", "repair", "repair_file", "repair_with_report"]
+    functions = ["compare", "diagnose", "repair", "repair_file", "repair_with_report"]
     assert sorted(onnxfix.__all__) == sorted([*errors, *records, *functions])
     assert all(getattr(onnxfix, name).__doc__ for name in onnxfix.__all__)
     assert all(issubclass(getattr(onnxfix, name), onnxfix.OnnxfixError) for name in errors)
@@ -218,7 +218,7 @@ def test_what_is_no_model_is_an_input_error(model):
         {"traced": {"batch": "1"}},
         {"batch": 0},
         {"require": True},
-        {"inputs": [np.zeros((1, 3, 4))]},
+        {"inputs": [np.zeros((3, 4))]},
         {"inputs": {"x": [[[1.0], [1.0, 2.0]]]}},
         {"reference": "model.onnx"},
         {"rtol": "0.1"},

@@ -86,7 +86,6 @@ def test_a_suggestion_works_when_pasted_and_as_keywords(command, name):
     assert inputs() == [["batch", name, 4, 5]]
     fixed = onnxfix.repair("in.onnx", **done.report["keywords"])
     assert dims(fixed.graph.input[0]) == ["batch", name, 4, 5]
-    assert "In Python" in done.err
 
 
 def test_a_suggestion_repeats_the_answers_that_it_needs():

@@ -64,7 +64,7 @@ def test_a_repair_that_splits_the_floor_by_row_fails_the_final_check(monkeypatch
     monkeypatch.setattr(final, "check", split)
     finding = refusal(spectrogram([2, SAMPLES]), shapes={"x": {0: "batch"}})[0]
     assert finding.code == "check-failed"
-    assert "depends on the rest of the batch" in finding.message
+    assert "is not what it is alone" in finding.message
 
 
 def test_spectrogram_at_any_length_is_rolled_up():

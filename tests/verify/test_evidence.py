@@ -153,7 +153,7 @@ def test_a_model_that_reads_only_its_first_row_is_not_verified():
     model = graph(["batch", 6], body, "float[n] y", first=0, level=50.0)
     axis = axis_of(model, assume={"hidden-trace": "as-written"})
     assert axis.evidence == "inferred"
-    assert "picks rows by number" in axis.reason
+    assert "picks samples by number" in axis.reason
 
 
 def test_rows_that_meet_only_above_a_threshold_are_not_taken_apart():

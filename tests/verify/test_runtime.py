@@ -17,7 +17,7 @@ import pytest
 import onnxfix
 from onnxfix._budget import Budget
 from onnxfix._errors import InputError
-from onnxfix._verify import runtime as runtime_module
+from onnxfix._verify.child import Child
 from onnxfix._verify.runtime import RunError, Runtime
 from tests.helpers import graph, needs_recent
 
@@ -152,7 +152,7 @@ def instead_of_the_next_reply(monkeypatch, event):
 
 def signal_each_run(monkeypatch, number, times):
     """Send the child a signal in place of its next runs."""
-    ask, left = runtime_module._Child.ask, [times]
+    ask, left = Child.ask, [times]
 
     def asking(child, request, seconds):
         if request[0] == "run" and left[0]:
@@ -161,7 +161,7 @@ def signal_each_run(monkeypatch, number, times):
             child._process.wait()
         return ask(child, request, seconds)
 
-    monkeypatch.setattr(runtime_module._Child, "ask", asking)
+    monkeypatch.setattr(Child, "ask", asking)
 
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals")
@@ -261,7 +261,7 @@ def test_mapped_weights_do_not_count_as_memory(tmp_path):
     with open(tmp_path / "table", "wb") as file:
         file.write(np.float32([3, 4]).tobytes())
         file.truncate(2**30)
-    with Runtime(tmp_path, Budget(check_memory=0.01)) as runtime:
+    with Runtime(tmp_path, Budget(check_memory=0.01), weight_files=["table"]) as runtime:
         assert runtime.run(proto.SerializeToString(), [{"i": np.array(0)}])[0][0].tolist() == [3, 4]
 
 
