@@ -29,6 +29,13 @@ def _range(rows: int) -> Work:
     return _relu(), {"ranges": {"batch": (rows // 2, rows)}}
 
 
+def _ragged(rows: int) -> Work:
+    chain = Chain()
+    model = chain.between({"x": [1, 8]}, {chain.add("NonZero", "x"): [2, "found"]})
+    model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.INT64
+    return model, {"loop_batch": True, "ranges": {"batch": (rows // 2, rows)}}
+
+
 def _lengths(count: int) -> Work:
     chain, inputs = Chain(), {f"x{k}": [1, 8 + k] for k in range(count)}
     outputs = {chain.add("Relu", name): shape for name, shape in inputs.items()}
@@ -45,6 +52,7 @@ def _concats(count: int) -> Work:
 KINDS: dict[str, tuple[Callable[[int], Work], int]] = {
     "a Relu, fixed at a batch of": (_fixed_batch, 400),
     "a Relu, with a range of batches up to": (_range, 20_000),
+    "a NonZero in a Loop, with batches up to": (_ragged, 3_000),
     "free lengths:": (_lengths, 16),
     "Concats in a chain:": (_concats, 150),
 }

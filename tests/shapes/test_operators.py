@@ -106,6 +106,18 @@ def test_only_the_suppression_runs_in_a_loop():
     assert_answers(fixed, {"x": x}, [np.concatenate(boxes), np.concatenate(peaks), rows])
 
 
+@pytest.mark.parametrize("batch", [1, 255, 256, 257, 600])
+def test_ragged_rows_are_joined_across_blocks(batch):
+    body = """above = Greater(x, zero)  at = NonZero(above)  places = Cast<to=1>(at)
+        kept = Neg(places)  total = ReduceSum(places)  y = Mul(x, total)"""
+    model = graph([1, 6], body, "float[2,n] kept, float[1,6] y", zero=0.0)
+    fixed, x = onnxfix.repair(model, loop_batch=True), weights(batch, 6)
+    rows, columns = np.nonzero(x > 0)
+    totals = ((x > 0) * np.arange(6, dtype=np.float32)).sum(1, keepdims=True)
+    kept = -np.stack([0 * rows, columns]).astype(np.float32)
+    assert_answers(fixed, {"x": x}, [kept, x * totals, rows])
+
+
 def test_the_batch_goes_on_after_a_looped_node():
     body = """k = Tanh(x)  kernel = Reshape(k, square)  c = Conv(image, kernel)  r = Relu(c)
         n = NonZero(r)  s = Shape(n)  f = Cast<to=1>(s)  t = ReduceSum(f)  y = Mul(r, t)"""
