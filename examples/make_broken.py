@@ -87,6 +87,19 @@ def main() -> None:
         }""",
         threshold=np.float32(0.5),
     )
+    # An If chooses by the sample rate, which is an input.
+    save(
+        "voice",
+        """(float[batch,8] audio, int64 rate) => (float[batch,1] speech) {
+            is_wide = Equal(rate, wide)
+            [by_rate] speech = If(is_wide) <
+                then_branch = a () => (float[batch,1] p) { p = MatMul(audio, w16) },
+                else_branch = b () => (float[batch,1] q) { q = MatMul(audio, w8) }>
+        }""",
+        wide=16000,
+        w16=weights(8, 1),
+        w8=weights(8, 1),
+    )
 
 
 if __name__ == "__main__":

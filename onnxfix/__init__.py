@@ -10,7 +10,7 @@ from onnxfix._results import Axis, Finding, Limits
 if TYPE_CHECKING:
     from onnxfix._api import compare, diagnose, repair, repair_file, repair_with_report
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Axis",
     "Finding",

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxfix import _console, _driver
-from onnxfix._errors import InputError, OnnxfixError, OptionError
+from onnxfix._errors import OnnxfixError, OptionError
 from onnxfix._files import text_written_after
 from onnxfix._files.audience import Audience
 from onnxfix._options import Options
@@ -71,10 +71,15 @@ def _models(paths: Sequence[str]) -> dict[str, str | None]:
 
     for path in paths:
         files = [] if os.path.isdir(path) else [path]
-        for folder, folders, names in os.walk(path, onerror=unreadable) if not files else ():
-            folders[:] = sorted(name for name in folders if not name.startswith("."))
+        visited = {os.path.realpath(path)}  # a link may lead back up
+        walk = () if files else os.walk(path, onerror=unreadable, followlinks=True)
+        for folder, folders, names in walk:
+            shown = (name for name in sorted(folders) if not name.startswith("."))
+            places = {os.path.realpath(os.path.join(folder, name)): name for name in shown}
+            folders[:] = [name for place, name in places.items() if place not in visited]
+            visited.update(places)
             files += (os.path.join(folder, n) for n in sorted(names) if n.lower().endswith(".onnx"))
-        found |= dict.fromkeys(map(os.path.normpath, files))
+        found |= dict.fromkeys(str(Path(file)) for file in files)
         if not files:
             found.setdefault(path, "the folder holds no .onnx file")
     return found
@@ -86,15 +91,7 @@ def _check(path: str, options: Options, written: Sequence[str | os.PathLike[str]
         with _driver.attempted(path, options, check_only=True, outputs=outputs) as result:
             return result.report
     except OnnxfixError as error:
-        if any(os.path.lexists(file) and not _is_report(file) for file in written):
-            # A model that could not be opened may have its weights there.
-            raise InputError(f"{error}; so --report replaces no other file") from error
         return _bad(path, str(error))
-
-
-def _is_report(path: str | os.PathLike[str]) -> bool:
-    with open(path, "rb") as file:
-        return file.read(1) in (b"", b"{")
 
 
 def _bad(path: str, why: str) -> Report:

@@ -75,7 +75,7 @@ class Family:
         return self.at(1, self.size, self.size)
 
     def further_exports(self) -> list[Sizes]:
-        """One in landscape and one in portrait, as docs/exports.md advises."""
+        """One in landscape and one in portrait, as docs/guide.md advises."""
         size, step = self.size, self.step
         return [
             self.at(1 if self.ragged else 2, size + step, size + 2 * step),

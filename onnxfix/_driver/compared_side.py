@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -24,12 +24,16 @@ from onnxfix._shapes.request import Request
 from onnxfix._sizes.limits import limits_among
 from onnxfix._verify.compare import Tolerance
 from onnxfix._verify.examples import Example
-from onnxfix._verify.feeds import GAINS, amplified, signals
+from onnxfix._verify.feeds import GAINS, amplified, scaled, signals
 from onnxfix._verify.job import Job
 from onnxfix._verify.probes import Prober, unique
 from onnxfix._verify.runner import Feed, Outputs, StagedModel
 from onnxfix._verify.runtime import RunError
 from onnxfix._verify.validation import data_outputs
+
+INTERFACE = "other-interface"
+FEW = 8  # a shorter list of integers may hold sizes, which must stay small
+Values = Mapping[str, ir.Value]
 
 
 def aligned(first: ir.Model, second: ir.Model, names: Sequence[str]) -> list[Finding]:
@@ -38,12 +42,14 @@ def aligned(first: ir.Model, second: ir.Model, names: Sequence[str]) -> list[Fin
     Those that have the same name are the same. The others are paired in order.
     """
     notes = []
+    for model in (first, second):
+        _part_outputs_from_inputs(model)
     ends = {"inputs": real_inputs, "outputs": lambda model: list(model.graph.outputs)}
     for kind, values_of in ends.items():
         ours, theirs = ({v.name or "": v for v in values_of(model)} for model in (first, second))
         if len(ours) != len(theirs):
             message = f"{names[0]} has the {kind} {listed(ours)}, and {names[1]} {listed(theirs)}"
-            raise RefusalError([refused("other-interface", last_node(first), message, "")])
+            raise RefusalError([refused(INTERFACE, last_node(first), message, "")])
         pairs = zip(
             (n for n in ours if n not in theirs), [n for n in theirs if n not in ours], strict=True
         )
@@ -53,10 +59,39 @@ def aligned(first: ir.Model, second: ir.Model, names: Sequence[str]) -> list[Fin
                 taken[name].name = unused_name(name, taken)
             theirs[old].name = name
             message = f"{old!r} of {names[1]} is taken for {name!r}"
-            notes.append(Finding("other-interface", None, "note", message))
+            notes.append(Finding(INTERFACE, None, "note", message))
+        notes += _other_types(first, ours, {v.name or "": v for v in values_of(second)}, names)
     by_name = {value.name: value for value in second.graph.outputs}
     second.graph.outputs[:] = [by_name[value.name] for value in first.graph.outputs]
     return notes
+
+
+def _part_outputs_from_inputs(model: ir.Model) -> None:
+    """Put an Identity between an input and an output that are one value, so each has a name."""
+    for position, value in enumerate(model.graph.outputs):
+        if value.is_graph_input():
+            name = unused_name(f"{value.name}_out", {v.name for v in all_values(model)})
+            copy = ir.Value(name=name, type=value.type, shape=value.shape)
+            model.graph.append(ir.node("Identity", [value], outputs=[copy]))
+            model.graph.outputs[position] = copy
+
+
+def _other_types(
+    first: ir.Model, ours: Values, theirs: Values, names: Sequence[str]
+) -> Iterator[Finding]:
+    """Yield a note for each type of another width, and raise for one of another kind."""
+    for name, value in ours.items():
+        own, other = value.type, theirs[name].type
+        if own is not None and other is not None and own != other:
+            message = f"{name!r} is {own} in {names[0]}, and {other} in {names[1]}"
+            if _kind(own) != _kind(other):
+                raise RefusalError([refused(INTERFACE, last_node(first), message, "")])
+            yield Finding(INTERFACE, None, "note", message)
+
+
+def _kind(of: ir.TypeProtocol) -> tuple[object, ...]:
+    dtype = of.dtype or ir.DataType.UNDEFINED
+    return type(of), dtype.is_floating_point(), dtype.is_integer(), dtype.is_string()
 
 
 @dataclass
@@ -94,12 +129,13 @@ class Side:
     def fitted(self, feed: Feed) -> Feed:
         """Return the feed in this model's types, which may be float16 for the other's float32."""
         types = {value.name: value.dtype for value in self.model.graph.inputs}
-        return {
-            name: array.astype(dtype.numpy(), copy=False)
-            if (dtype := types.get(name)) and isinstance(array, np.ndarray)
-            else array
-            for name, array in feed.items()
-        }
+        fitted = dict(feed)
+        for name, array in feed.items():
+            if (dtype := types.get(name)) and isinstance(array, np.ndarray):
+                fitted[name] = array.astype(dtype.numpy(), copy=False)
+                if dtype.is_integer() and (fitted[name] != array).any():
+                    raise RunError(f"its input {name!r} is {dtype}, which cannot hold the values")
+        return fitted
 
     def signals(self, feed: Feed) -> list[str]:
         return signals(feed, real_inputs(self.model))
@@ -136,6 +172,22 @@ class Side:
         yield 1, (feed := self.job.feed(binding, usual, seed=1))
         if loud := self.signals(feed):
             yield 2, amplified(self.job.feed(binding, usual, seed=2), loud, *GAINS[0])
+        for seed, changes in enumerate(self._other_settings(feed), 3):
+            if not isinstance(self.run(changed := {**feed, **changes}, False), RunError):
+                yield seed, changed
+
+    def _other_settings(self, feed: Feed) -> Iterator[Feed]:
+        """Yield other values for the inputs that are made up from a narrow range."""
+        random, roles = np.random.default_rng(0), self.job.sampler.roles if self.job.sampler else {}
+        arrays = {n: a for n, a in feed.items() if isinstance(a, np.ndarray) and n not in roles}
+        for name, array in arrays.items():
+            if array.dtype == bool and array.size == 1:
+                yield {name: np.asarray(~array)}
+            elif array.dtype.kind == "f" and array.size == 1:
+                yield from ({name: scaled(array, factor)} for factor in (16, -16))
+        whole = {n: a for n, a in arrays.items() if a.dtype.kind in "iu" and a.size >= FEW}
+        if whole := {n: a for n, a in whole.items() if a.max() > 1}:  # which leaves out masks
+            yield {n: random.integers(0, 256, a.shape).astype(a.dtype) for n, a in whole.items()}
 
 
 @contextlib.contextmanager
@@ -155,6 +207,9 @@ def side_of(
         )
         if size := axis.pin or (None if axis.declared else axis.traced) or next(fixed, None):
             sizes[axis_name] = size
+            if tuple(options.ranges.get(axis_name, (size, size))) != (size, size):
+                message = f"--range asks for several sizes of {axis_name}, which is fixed at {size}"
+                raise RefusalError([refused(INTERFACE, last_node(other), message, "")])
     request = request.fixing(sizes)
     with open_loop(document, options, progress, request) as loop:
         try:

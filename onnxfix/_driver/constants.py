@@ -15,6 +15,7 @@ from onnxfix._files import read_arrays
 from onnxfix._graphs import dims_of
 from onnxfix._options import Options, unknown
 from onnxfix._results import Finding, listed
+from onnxfix._shapes import stated
 
 SHORT = 8  # entries that a finding spells out
 
@@ -38,6 +39,7 @@ def store(model: ir.Model, options: Options) -> list[Finding]:
         array = options.constants[value.name or ""]
         texts = ir.StringTensor(np.char.encode(array), name=value.name) if _is_text(value) else None
         value.const_value = texts or ir.tensor(array, name=value.name)
+        value.const_value.doc_string = stated.MARK
         value.shape = ir.Shape(array.shape)
         model.graph.register_initializer(value)
         if model.ir_version > 3:  # before that, every constant is listed as an input

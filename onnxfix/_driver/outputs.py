@@ -19,6 +19,7 @@ from onnxfix._files import (
     Document,
     audience_of,
     check_destination,
+    check_side_file,
     destination_for,
     text_written_after,
 )
@@ -65,6 +66,7 @@ class Outputs:
         for name, path in side_files.items():
             if os.path.realpath(path) in taken:
                 raise OptionError(name, f"would overwrite {os.fspath(path)}")
+            check_side_file(path)
             taken.add(os.path.realpath(path))
         return [*wanted, *self.later]
 

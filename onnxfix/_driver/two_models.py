@@ -21,7 +21,7 @@ from onnxfix._render import AGREE, NOT_COMPARED
 from onnxfix._report import Report
 from onnxfix._results import Finding, listed
 from onnxfix._verify import first_difference
-from onnxfix._verify.compare import Tolerance, largest_gap, scale, varies
+from onnxfix._verify.compare import Tolerance, as_floats, largest_gap, scale, varies
 from onnxfix._verify.failures import blamed
 from onnxfix._verify.feeds import shaken
 from onnxfix._verify.runner import Feed, Outputs, declares
@@ -114,14 +114,14 @@ class _Comparison:
         names, tolerance = self.first.staged.names, self.tolerance
         reasons = {n: tolerance.of(n).difference(y, x) for n, x, y in zip(names, a, b, strict=True)}
         gaps = dict(zip(names, map(largest_gap, a, b), strict=True))
-        if any(reasons.values()):
-            again = self.first.run(shaken(feed, self.first.signals(feed), tolerance), optimize)
-            for name, x, y in zip(
-                names, a, [] if isinstance(again, RunError) else again, strict=False
-            ):
-                is_float = isinstance(x, np.ndarray) and x.dtype.kind == "f"
-                if is_float and _is_smooth(x, y) and gaps[name] < 4 * largest_gap(x, y) < math.inf:
-                    reasons[name] = None  # a rounding error moves the first model as far
+        unlike = {name for name, x, y in zip(names, a, b, strict=True) if _is_unlike(x, y)}
+        options = self.first.job.options
+        if (unlike or any(reasons.values())) and options.rtol is None and options.atol is None:
+            for name, move in self._rounding(feed, a, optimize):
+                if gaps[name] < 4 * move:
+                    reasons[name] = None
+                elif name in unlike and not reasons[name]:
+                    reasons[name] = f"the gap of {gaps[name]:.3g} is as large as the values vary"
         if not (differing := {name: why for name, why in reasons.items() if why}):
             self.error = max(self.error, *(gap for gap in gaps.values() if gap < math.inf), 0)
             return None
@@ -132,6 +132,14 @@ class _Comparison:
         message = f"at {_shapes(feed)} the models differ {start}; in {worst!r}, {differing[worst]}"
         node = node or next(v for v in self.first.model.graph.outputs if v.name == worst).producer()
         return Finding(DIFFER, _name(node), "found", message)
+
+    def _rounding(self, feed: Feed, a: Outputs, optimize: bool) -> Iterator[tuple[str, float]]:
+        """Yield how far a rounding error in the inputs moves each output that is no noise."""
+        again = self.first.run(shaken(feed, self.first.signals(feed), self.tolerance), optimize)
+        moved = [] if isinstance(again, RunError) else again
+        for name, x, y in zip(self.first.staged.names, a, moved, strict=False):
+            if _is_float(x) and _is_smooth(x, y):
+                yield name, largest_gap(x, y)
 
     def _first_node(self, feed: Feed, outputs: list[str]) -> ir.Node | None:
         own, other = (
@@ -164,6 +172,17 @@ class _Comparison:
 def _failure(side: Side, feed: Feed, error: RunError, is_fault: bool) -> Finding:
     node, message = blamed(side.model, error), f"{side.name} fails at {_shapes(feed)}: {error}"
     return Finding("one-fails", _name(node), "found" if is_fault else "note", message)
+
+
+def _is_float(result: Any) -> bool:
+    return isinstance(result, np.ndarray) and result.dtype.kind == "f"
+
+
+def _is_unlike(a: Any, b: Any) -> bool:
+    """The tolerance passes any signal that is tiny, or that rides on a large offset."""
+    is_paired = _is_float(a) and _is_float(b) and a.shape == b.shape
+    with np.errstate(all="ignore"):
+        return is_paired and scale(as_floats(a) - as_floats(b)) > scale(a) / 4
 
 
 def _is_smooth(before: np.ndarray, after: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,8 @@ from onnxfix._files.audience import Audience
 from onnxfix._files.messages import quote, reason
 
 DRAFT_PREFIX = ".onnxfix-"
+_BINARY = re.compile(rb"[\x00-\x08\xc0\xc1\xf5-\xff]")  # bytes that no text in UTF-8 has
+_TEXT_MODEL = re.compile(rb"\W*ir_?version", re.IGNORECASE)  # in any of ONNX's text formats
 
 
 def check_destination(path: str | os.PathLike[str]) -> None:
@@ -25,6 +28,18 @@ def check_destination(path: str | os.PathLike[str]) -> None:
         probe.unlink()
     except (OSError, ValueError) as error:
         raise InputError(f"cannot write {quote(path)}: {reason(error)}") from error
+
+
+def check_side_file(path: str | os.PathLike[str]) -> None:
+    """Raise InputError unless a report may go to `path`, where it must replace no model or weights.
+
+    `--report *.onnx`, with the report's own name forgotten, would otherwise cost the first model.
+    """
+    check_destination(path)
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        head = file.read(4096)
+        if _BINARY.search(head) or _TEXT_MODEL.match(head):
+            raise InputError(f"cannot write {quote(path)}: it holds a model or other data")
 
 
 def _obstacle(path: str) -> str | None:

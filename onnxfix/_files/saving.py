@@ -36,6 +36,9 @@ def save(
     protect_weights(path, provenance)
     # Weights behind a link were readable only because the model was linked to the same place.
     in_place = in_place and not (provenance.weight_files and path.is_symlink())
+    if not in_place and provenance.weight_files and _is_linked_from(provenance.path, path):
+        _require_same_weights(path, provenance)
+        in_place = True
     if in_place:
         _reuse_weight_files(model, store, provenance)
     if in_place or destination.suffix is None:
@@ -58,6 +61,24 @@ def _same_entry(first: Path, second: Path) -> bool:
     """Whether both name one entry of one folder; two links to a file do not."""
     same_name = os.path.normcase(first.name) == os.path.normcase(second.name)
     return same_name and spans.same_file(first.parent, second.parent)
+
+
+def _is_linked_from(link: Path | None, path: Path) -> bool:
+    """Whether `link` leads to `path`, so that it shows whatever is written there."""
+    while link is not None and link.is_symlink():
+        if _same_entry(link := link.parent / link.readlink(), path):
+            return True
+    return False
+
+
+def _require_same_weights(path: Path, provenance: Provenance) -> None:
+    """A model names its weights relative to its folder, and this one is reached through two."""
+    for span, (location, _) in provenance.places.items():
+        if path.is_symlink() or not spans.same_file(path.parent / location, span.path):
+            raise InputError(
+                f"cannot write {quote(path)}: the input is a link to it, and would lose its "
+                "weights; write the result to a new file"
+            )
 
 
 def _reuse_weight_files(model: onnx.ModelProto, store: Store, provenance: Provenance) -> None:

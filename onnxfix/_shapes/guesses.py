@@ -20,10 +20,12 @@ from onnxfix._graphs import key, label
 from onnxfix._render import plain
 from onnxfix._results import Finding, Status, listed
 from onnxfix._rewrite.edits import Rewrite
+from onnxfix._shapes import stated
 from onnxfix._shapes.priors import LEAST_WHOLE_BLOCK
 from onnxfix._sizes.algebra import Atom, Kind, Pair, Size
 
 LIMIT = "limit"  # the choice that confines an axis to the sizes at which the readings agree
+FIXED = "fixed"  # the choice that leaves a number as it is
 UNKNOWN = "another reading"  # stands for the alternatives of a question that can name none
 
 
@@ -140,6 +142,7 @@ class Choices:
         answer to see whether true outputs settle the question.
         """
         name, choices = _question_id(node, topic), tuple(options)
+        default = FIXED if FIXED in choices and stated.read_by(node) is not None else default
         choice = self.assumed.get(name, self.assumed.get(code, default))
         if choice is not None and choice not in choices:
             if name in self.assumed:

@@ -60,3 +60,35 @@ def test_examples_and_a_reference_may_still_have_the_input():
 def test_a_value_that_does_not_fit_is_an_error(constants, why):
     with pytest.raises(onnxfix.InputError, match=why):
         onnxfix.repair(by_rate(), constants=constants)
+
+
+@pytest.mark.parametrize(
+    ("constant", "body", "source"),
+    [
+        ("float k", "s = ReduceSum(x, one)  y = Div(s, k)", lambda x: x.sum(1, keepdims=True) / 8),
+        ("int64[1] k", "y, at = TopK(x, k)", lambda x: -np.sort(-x)[:, :8]),
+        ("int64[1] k", "y = Slice(x, zero, k, one)", lambda x: x[:, :8]),
+    ],
+)
+def test_a_stated_number_is_no_traced_size(constant, body, source):
+    model = graph(f"float[1,8] x, {constant}", body, "float[1,n] y", zero=[0], one=[1])
+    fixed, x = (
+        onnxfix.repair(model, constants={"k": 8}, shapes={"x": ["batch", "seq"]}),
+        weights(4, 12),
+    )
+    assert_answers(fixed, {"x": x}, [source(x)])
+
+
+def test_a_repair_that_would_change_a_stated_number_is_refused():
+    model = graph("float[1,8] x, int64[2] k", "y = Reshape(x, k)", "float[a,b] y")
+    with pytest.raises(onnxfix.RepairError, match="stated-constant at Reshape"):
+        onnxfix.repair(model, constants={"k": [-1, 8]}, shapes={"x": [1, "seq"]})
+
+
+def test_a_stated_tensor_grows_with_a_freed_axis():
+    model = graph("float[1,12] x, float[1,12] mask", "y = Mul(x, mask)", "float[1,12] y")
+    fixed, x = (
+        onnxfix.repair(model, constants={"mask": 2}, shapes={"x": [1, "seq"]}),
+        weights(1, 20),
+    )
+    assert_answers(fixed, {"x": x}, [2 * x])

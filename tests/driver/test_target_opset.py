@@ -83,3 +83,11 @@ def test_an_operator_that_is_newer_than_the_runtime_is_written_out():
     model = graph([2, 4], "y = GeGLU(x, x)", "float[2,4] y", opset=29)
     plain = graph([2, 4], "g = Gelu(x)  y = Mul(g, x)", opset=20)
     assert_answers(onnxfix.repair(model), feed(plain), run(plain, feed(plain)))
+
+
+def test_an_attribute_value_of_a_later_opset_is_refused():
+    def padded(mode):
+        return graph([1, 4], f'y = Pad<mode="{mode}">(x, pads)', pads=[0, 1, 0, 1], opset=19)
+
+    assert refusal(padded("wrap"), opset=18)[0].code == "old-opset"
+    assert opsets(onnxfix.repair(padded("edge"), opset=18)) == {"": 18}

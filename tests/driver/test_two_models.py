@@ -79,3 +79,87 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     for wrong in (["out.onnx"], ["--report", "b.onnx"], ["--portable"]):
         assert main(["a.onnx", "--compare", "b.onnx", *wrong]) == 2
     assert "--portable has no meaning" in capsys.readouterr().err
+
+
+def differ(first, second, **options):
+    return codes(onnxfix.compare(first, second, **options), "found")
+
+
+@pytest.mark.parametrize("flag", ["cond", "flag", "use_cache"])
+def test_both_values_of_a_flag_are_tried(flag):
+    def branching(then, otherwise):
+        body = f"""y = If({flag}) <then_branch = a () => (float[2,4] p) {{ p = {then}(x) }},
+            else_branch = b () => (float[2,4] q) {{ q = {otherwise}(x) }}>"""
+        return graph(f"float[2,4] x, bool[1] {flag}", body, "float[2,4] y")
+
+    same = branching("Relu", "Sin")
+    assert differ(same, same) == set()
+    for other in (branching("Neg", "Sin"), branching("Relu", "Neg")):
+        assert differ(same, other) == {"models-differ"}
+
+
+@pytest.mark.parametrize(
+    ("inputs", "wrong"),
+    [
+        ("uint8[2,8] k", "s = Cast<to=3>(k)  f = Cast<to=1>(s)"),
+        ("int64[2,8] k", "c = Cast<to=1>(k)  f = Min(c, ten)"),
+        ("float k", "f = Abs(k)"),
+    ],
+)
+def test_integers_and_settings_are_tried_over_a_wide_range(inputs, wrong):
+    right, other = (
+        graph(f"float[2,8] x, {inputs}", f"{body}  y = Mul(x, f)", "float[2,8] y", ten=10.0)
+        for body in ("f = Cast<to=1>(k)", wrong)
+    )
+    assert (differ(right, right), differ(right, other)) == (set(), {"models-differ"})
+
+
+@pytest.mark.parametrize(("step", "number"), [("Add", 3000.0), ("Mul", 1e-9)])
+def test_a_signal_counts_however_small_it_is_beside_the_tolerance(step, number):
+    tanh, sigmoid, twin = (
+        graph([4, 8], f"{body}  y = {step}(t, k)", k=number)
+        for body in ("t = Tanh(x)", "t = Sigmoid(x)", "s = Sinh(x)  c = Cosh(x)  t = Div(s, c)")
+    )
+    assert differ(tanh, sigmoid) == {"models-differ"}
+    assert differ(tanh, twin, inputs=weights(4, 8)) == set()
+
+
+def test_a_tolerance_that_was_given_is_not_widened():
+    first, second = (graph([4, 8], "y = Sub(x, k)", k=k) for k in (1000.0, 1000.02))
+    assert differ(first, second, inputs=weights(4, 8) + 1000, atol=1e-4) == {"models-differ"}
+
+
+def test_a_range_that_one_model_does_not_declare_is_a_fault():
+    free, fixed = dense(shape=("n", 5, 8)), dense(shape=(1, 5, 8))
+    assert differ(free, fixed, ranges={"n": (2, 9)}) == {"other-interface"}
+    assert differ(free, fixed, ranges={"n": (1, 1)}) == set()
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        ("float[2,4] x", "y = Cast<to=7>(x)", "int64[2,4] y"),
+        ("float[2,4] x", "y = SequenceConstruct(x)", "seq(float[2,4]) y"),
+        ("string[2,4] x", "y = Cast<to=1>(x)", "float[2,4] y"),
+    ],
+)
+def test_types_of_another_kind_are_another_interface(other):
+    plain = graph("float[2,4] x", "y = Floor(x)", "float[2,4] y")
+    assert differ(plain, graph(*other)) == {"other-interface"}
+
+
+def test_an_example_is_not_wrapped_into_a_narrower_type():
+    wide, narrow = (
+        graph(f"{kind}[2] x", "m = Cast<to=6>(x)  y = Cast<to=1>(m)", "float[2] y")
+        for kind in ("int64", "int32")
+    )
+    assert differ(wide, narrow, inputs=np.array([1, 2])) == set()
+    assert differ(wide, narrow, inputs=np.array([1, 2**33 + 1])) == {"not-comparable"}
+
+
+def test_an_input_may_also_be_the_output():
+    copy = graph("float[2,4] x", "y = Identity(x)", "float[2,4] y")
+    bare = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 18]> g (float[2,4] x) => (float[2,4] x) {}'
+    )
+    assert (differ(copy, bare), differ(bare, copy)) == (set(), set())

@@ -145,3 +145,21 @@ def test_a_name_that_is_not_utf8():
     onnxfix.repair_file(export("a.onnx"), name, html="page.html")
     os.rename(name, "renamed.onnx")
     assert answers_alike("renamed.onnx", "a.onnx")
+
+
+@pytest.mark.parametrize("stored", ["m.onnx.data", "blob"])
+def test_an_input_that_links_to_the_output_keeps_its_weights(stored):
+    for folder in ("real", "view"):
+        Path(folder).mkdir()
+    export("real/m.onnx", location="m.onnx.data")
+    Path("real/m.onnx.data").rename(f"real/{stored}")
+    Path("view/m.onnx").symlink_to("../real/m.onnx")
+    Path("view/m.onnx.data").symlink_to(f"../real/{stored}")
+    (before,) = run(onnxfix.repair("view/m.onnx"), X)
+    if stored == "blob":
+        with pytest.raises(onnxfix.InputError, match="would lose its weights"):
+            onnxfix.repair_file("view/m.onnx", "real/m.onnx")
+    else:
+        onnxfix.repair_file("view/m.onnx", "real/m.onnx")
+    assert np.array_equal(run(onnxfix.repair("view/m.onnx"), X)[0], before)
+    assert names("real/*") == sorted(["m.onnx", stored])

@@ -66,3 +66,30 @@ def test_the_pre_commit_hook_is_a_check_of_the_files_that_it_is_given():
     fields = dict(re.findall(r"(\w+): (.*)", text))
     assert re.search(fields["files"], "good/deep/STATIC.ONNX")
     assert _parser().parse_args([*fields["entry"].split()[1:], "a.onnx", "b.onnx"]).check
+
+
+@pytest.mark.parametrize("checked", [["baked.onnx"], ["baked.onnx", "junk.onnx"]])
+@pytest.mark.parametrize("target", ["good/a.onnx", "good/a.data", "text.json", "text.onnxtxt"])
+def test_a_report_replaces_no_model_that_is_not_checked_either(checked, target):
+    for name in ("text.json", "text.onnxtxt"):
+        onnx.save(graph([1, 4], "y = Relu(x)"), name)
+    before = Path(target).read_bytes()
+    assert main(["--check", "--report", target, *checked]) == 2
+    assert Path(target).read_bytes() == before
+
+
+def test_a_report_replaces_text_also_beside_a_bad_file():
+    Path("log.txt").write_text("an earlier log")
+    assert main(["--check", "junk.onnx", "baked.onnx", "--report", "log.txt"]) == 2
+    assert len(Path("log.txt").read_text().splitlines()) == 2
+
+
+def test_links_to_folders_are_followed_once(capsys):
+    Path("elsewhere/inner").mkdir(parents=True)
+    Path("baked.onnx").rename("elsewhere/a.onnx")
+    Path("good/inner").symlink_to("../elsewhere/inner")
+    assert main(["--check", "good/inner/../a.onnx", "good/a.onnx"]) == 1
+    Path("good/linked").symlink_to("../elsewhere")
+    Path("good/again").symlink_to(".")
+    assert main(["--check", "good"]) == 1
+    assert capsys.readouterr().out.endswith("2 of 3 passed.\n")

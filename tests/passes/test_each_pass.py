@@ -178,6 +178,7 @@ ELSEWHERE = {
     "looped-batch",
     "lone-window",
     "roll-up",
+    "stated-constant",
     "operand-type",
     "opset-too-new",
     "schema-form",

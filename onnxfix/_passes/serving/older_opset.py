@@ -31,6 +31,12 @@ Form = Callable[[ShapeAnalysis, ir.Node], Edit | None]
 FORMS: dict[str, list[tuple[int, Form]]] = {}  # each for the opsets before its number
 END = 2**63 - 1
 COORDINATES = "coordinate_transformation_mode"
+# The schemas list an attribute's values only in prose. These came later than their attribute.
+NEW_VALUES = {
+    ("Pad", "mode", "wrap"): 19,
+    ("Resize", COORDINATES, "half_pixel_symmetric"): 19,
+    **{(f"Scatter{k}", "reduction", v): 18 for k in ("ND", "Elements") for v in ("max", "min")},
+}
 
 
 def _before(opset: int, *op_types: str) -> Callable[[Form], Form]:
@@ -52,9 +58,8 @@ def plan(context: Context) -> Rewrite:
         edits = [form(context.analysis, node) for form in forms if node in context.analysis.lanes]
         changed = MEANING_CHANGED.get(node.op_type, 0)
         is_covered = edits and changed in dict(FORMS[node.op_type])
-        is_new = not standard("", node.op_type, target) or (
-            target < changed <= old and not is_covered
-        )
+        is_new = not standard("", node.op_type, target) or _has_newer_value(node, target)
+        is_new |= target < changed <= old and not is_covered
         if edit := next((edit for edit in edits if edit not in (None, Edit())), None):
             rewrite.edits[key(node)] = edit
         elif is_new or None in edits:
@@ -68,6 +73,11 @@ def plan(context: Context) -> Rewrite:
         rewrite.findings.append(too_old(node, message))
     rewrite.transform = functools.partial(inlined, bodies)
     return rewrite
+
+
+def _has_newer_value(node: ir.Node, opset: int) -> bool:
+    texts = (a for a in node.attributes.values() if a.type == ir.AttributeType.STRING)
+    return any(NEW_VALUES.get((node.op_type, a.name, a.value), 0) > opset for a in texts)
 
 
 def relabel(opsets: Mapping[str, int], model: ir.Model) -> ir.Model:
