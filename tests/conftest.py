@@ -1,5 +1,7 @@
 """Most tests fork the runtime's process. Those marked `launches` start it as a user's call does."""
 
+import gc
+
 import pytest
 
 from benchmarks._forked import fork_runtimes
@@ -13,3 +15,9 @@ def launcher(request):
     child._launch = LAUNCH
     if not request.node.get_closest_marker("launches"):
         fork_runtimes()
+
+
+def pytest_collection_finish():
+    """Keep the collector from scanning torch and the collected tests again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 10)

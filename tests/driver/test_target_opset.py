@@ -91,3 +91,11 @@ def test_an_attribute_value_of_a_later_opset_is_refused():
 
     assert refusal(padded("wrap"), opset=18)[0].code == "old-opset"
     assert opsets(onnxfix.repair(padded("edge"), opset=18)) == {"": 18}
+
+
+@needs_recent
+def test_an_rms_norm_is_written_for_an_opset_whose_mean_takes_no_axes():
+    model = graph([2, 3, 8], "y = RMSNormalization(x, g)", g=weights(8), opset=23)
+    fixed = onnxfix.repair(model, opset=17)
+    assert opsets(fixed) == {"": 17}
+    assert_answers(fixed, feed(model), run(model, feed(model)))

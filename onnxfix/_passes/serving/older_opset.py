@@ -95,8 +95,13 @@ def _rank(analysis: ShapeAnalysis, node: ir.Node) -> int | None:
 
 
 @_before(17, "LayerNormalization")
-def _layer_normalization(analysis: ShapeAnalysis, node: ir.Node) -> Edit | None:
-    """The standard's body takes `mean(x*x) - mean(x)**2`, which loses all digits far from 0."""
+@_before(23, "RMSNormalization")
+def _normalization(analysis: ShapeAnalysis, node: ir.Node) -> Edit | None:
+    """The standard's bodies will not do.
+
+    The first takes `mean(x*x) - mean(x)**2`, which loses all digits far from 0, and the second
+    computes its axes, which a ReduceMean takes only from opset 18 on.
+    """
     axis, rank = node.attributes.get_int("axis", -1), _rank(analysis, node)
     dtype = element_types(analysis.model).get(node.inputs[0]) if node.inputs[0] else None
     if len(node.outputs) > 1 or dtype is None or (rank is None and axis >= 0):
@@ -104,7 +109,8 @@ def _layer_normalization(analysis: ShapeAnalysis, node: ir.Node) -> Edit | None:
     axes = list(range(axis, 0) if rank is None else range(axis % rank, rank))
     work = np.float64 if dtype == ir.DataType.DOUBLE else np.float32
     x = cast(ref(node.inputs[0]), dtype.numpy(), work)
-    centred = call("Sub", x, call("ReduceMean", x, axes=axes))
+    has_mean = node.op_type == "LayerNormalization"
+    centred = call("Sub", x, call("ReduceMean", x, axes=axes)) if has_mean else x
     variance = call("ReduceMean", call("Mul", centred, centred), axes=axes)
     epsilon = const(node.attributes.get_float("epsilon", 1e-5), work)
     result = call("Div", centred, call("Sqrt", call("Add", variance, epsilon)))
