@@ -58,7 +58,7 @@ def trial(name: str, mode: str, folder: Path) -> Result:
                 folder / "model.onnx", out, shapes=shapes, also=also, assume=assume
             )
         except onnxfix.RepairError as error:
-            first = next(f for f in error.report.findings if f.status == "refused")
+            first = next(f for f in error.report.findings if f.status in ("refused", "suspect"))
             return Result(name, mode, "refused", f"{first.code} at {first.node}: {first.message}")
         except onnxfix.InputError as error:
             return Result(name, mode, "refused", str(error))

@@ -16,6 +16,7 @@ from onnxfix._graphs import overridable
 from onnxfix._passes.base import Context, Pass
 from onnxfix._rewrite.edits import Rewrite
 from onnxfix._rewrite.pattern import Builder, PatternRule
+from onnxfix._shapes.analysis import Origin
 
 CODE = "training-mode"
 AS_WRITTEN, INFERENCE = "as-written", "inference"
@@ -55,6 +56,8 @@ def plan(context: Context) -> Rewrite:
 
 def _is_training(context: Context, node: ir.Node) -> bool:
     if node.op_type == "BatchNormalization":
+        if context.analysis.operand(node, 0).origin is Origin.CONSTANT:
+            return False  # it standardises weights, as in NFNet, and no sample is involved
         if context.model.opset_imports[""] >= 14:
             return bool(node.attributes.get_int("training_mode"))
         return any(value.name for value in node.outputs[1:])

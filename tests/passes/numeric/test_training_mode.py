@@ -37,3 +37,9 @@ def test_a_dropout_that_drops_nothing_or_that_the_caller_switches_is_left_alone(
     assert_left_alone(model_of("y = Dropout(x, ratio, mode)", mode=False))
     assert_left_alone(model_of("y = Dropout(x, ratio, mode)", ratio=0.0))
     assert_left_alone(model_of("y = Dropout(x, ratio, on)", "float[batch,4] x, bool on"))
+
+
+def test_weights_that_are_standardised_raise_no_question():
+    body = """k = Neg(w)  s, m, v = BatchNormalization<training_mode=1>(k, one, zero, mean, var)
+        y = MatMul(x, s)"""
+    assert_left_alone(graph(["batch", 4], body, "float[batch,4] y", w=weights(4, 4), **STATISTICS))

@@ -475,6 +475,17 @@ def test_the_smallest_level_of_a_pyramid_is_sampled_like_the_others():
     assert_repaired(build, SIZES)
 
 
+def test_a_gain_that_serves_every_level_is_not_the_size_of_the_smallest():
+    def pyramid(large, height=20, width=20):
+        body = f"""m = AveragePool<kernel_shape=[4,4], strides=[4,4]>(x)  k = ReduceMax(x)
+            o = Mul(at, k)  g = Div(o, points)  a = GridSample(m, g)  b = {large}  y = Add(a, b)"""
+        return graph([1, 2, height, width], body, at=weights(1, 3, 3, 2) / 4, points=4.0)
+
+    assert_repaired(lambda height=20, width=20: pyramid("GridSample(x, g)", height, width), SIZES)
+    with pytest.raises(onnxfix.RepairError, match="the scalar 4 equals"):
+        onnxfix.repair(pyramid("Neg(a)"), shapes={"x": [1, 2, "height", "width"]})
+
+
 def test_a_model_that_takes_the_least_of_its_traced_sizes_is_asked_about_each_number():
     def build(height=24, width=32):
         body = "least = ReduceMin(shape)  a = Div(x, least)  y = Mul(a, gain)"

@@ -152,12 +152,20 @@ def test_a_gather_by_repeated_indices_is_an_upsampling(times):
     assert_repaired(build)
 
 
-def test_a_gather_that_upsamples_to_the_length_of_another_tensor():
+@pytest.mark.parametrize(("mode", "offset"), [("nearest", 0), ("nearest-exact", 0.5)])
+def test_a_gather_that_upsamples_to_the_length_of_another_tensor(mode, offset):
     def build(seq=12):
-        body = "p = MaxPool<kernel_shape=[1], strides=[2]>(x)  u = Gather<axis=2>(p, at)"
-        return graph([1, 2, seq], body + "  y = Add(x, u)", at=np.arange(seq) // 2)
+        body = "p = MaxPool<kernel_shape=[2], strides=[2]>(x)  u = Gather<axis=2>(p, at)"
+        at = ((np.arange(seq) + offset) * (seq // 2) // seq).astype(int)
+        return graph([1, 2, seq], body + "  y = Add(x, u)", at=at)
 
-    assert_repaired(build)
+    odd, even = [{"seq": 31}], [{"seq": 20}]
+    assert_repaired(build, odd, assume={"nearest-mode": mode})
+    assert_repaired(lambda seq=13: build(seq), odd + even)
+    learn(build, exports=[{"seq": 32}, {"seq": 17}], new=odd)
+    from_one = assert_repaired(build, even)[1]
+    from_two = learn(build, exports=[{"seq": 12}, {"seq": 32}], new=even)[1]
+    assert [report.axes[0].accepts(31) for report in (from_one, from_two)] == [False, False]
 
 
 def nearest_table(seq=12, *, offset=0.0):

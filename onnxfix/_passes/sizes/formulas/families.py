@@ -9,10 +9,13 @@ from onnxfix._passes.sizes.formulas import lines, position_grid, sinusoids
 from onnxfix._passes.sizes.formulas.constant import Constant, Fit, family
 from onnxfix._rewrite.edits import Guard
 from onnxfix._rewrite.expr import arange, call, cast, const, scalar, sizes
+from onnxfix._shapes.guesses import LIMIT
 from onnxfix._shapes.indices import caches, strides
 from onnxfix._sizes.algebra import Size, product
 
 STEP = "ambiguous-step"
+# In half steps: PyTorch samples at the start of each new cell, and JAX at its middle.
+NEAREST = {"nearest": 0, "nearest-exact": 1}
 
 
 @family
@@ -77,15 +80,35 @@ def nearest_sources(constant: Constant) -> Fit | None:
     if len(constant.axes) != 1 or len(constant.indexed) != 1 or constant.varies_by_sample:
         return None
     (size,), source, grid = constant.axes.values(), constant.indexed[0].size, constant.grid
-    wanted = np.arange(size.traced) * source.traced // size.traced
-    if source.number or source.traced >= size.traced or not np.array_equal(grid.ravel(), wanted):
+    if source.number or source.traced >= size.traced:
         return None
-    at = call(
-        "Div",
-        call("Mul", arange(size, min(constant.axes), grid.ndim), scalar(source)),
-        scalar(size),
-    )
-    return constant.from_grid(Fit(cast(at, np.int64, grid.dtype), ["indices that upsample"]))
+    halves = 2 * np.arange(size.traced)
+    options = [
+        name
+        for name, shift in NEAREST.items()
+        if np.array_equal(grid.ravel(), (halves + shift) * source.traced // (2 * size.traced))
+    ]
+    if not options:
+        return None
+    times, choice, guards = size.traced // source.traced, options[0], []
+    others = constant.analysis.others.constants(constant.node, constant.index)
+    is_even = not any((size - source * times).evaluate(at) for at in ({}, *(a for a, _ in others)))
+    if options[1:] and size != source * times:  # they part where the ratio is no whole number
+        message = f"{source} is enlarged to {size}, from the start or the middle of each cell"
+        choice = constant.choices.ask(
+            "nearest-mode",
+            constant.node,
+            message,
+            [*options, LIMIT] if is_even else options,
+            default=LIMIT if is_even else None,
+            along=[size],
+        )
+    if choice == LIMIT:
+        guards = [Guard(size, source * times, True, f"{size} == {source * times}")]
+    steps = call("Mul", arange(size, min(constant.axes), grid.ndim), scalar(2))
+    places = call("Mul", call("Add", steps, scalar(NEAREST.get(choice, 0))), scalar(source))
+    at = cast(call("Div", places, scalar(2 * size)), np.int64, grid.dtype)
+    return constant.from_grid(Fit(at, ["indices that upsample"], guards))
 
 
 @family

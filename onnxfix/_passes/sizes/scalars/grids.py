@@ -12,28 +12,39 @@ from onnxfix._passes.sizes.scalars.forms import ONE, Form, Forms, Match, constan
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.priors import SMALL
 from onnxfix._shapes.roles import REACH
-from onnxfix._sizes.algebra import Kind, Size
+from onnxfix._sizes.algebra import Kind, Size, product
 
 
 def find(analysis: ShapeAnalysis) -> Iterator[Match]:
     """On a small map a match may be chance, unless a larger map is sampled in the same way."""
     samplers = [node for node in analysis.nodes if node.op_type == "GridSample"]
+    images = {node: (analysis.sizes(node.inputs[0]) or ())[:1:-1] for node in samplers}
+    samplers = [node for node in samplers if any(size.has(Kind.FREE) for size in images[node])]
+    samplers.sort(key=lambda node: -product(images[node]).traced)
     for least in (SMALL, 1):
-        shown = False
+        shown, passed = False, set[ir.Node]()
         for node in samplers:
-            image = analysis.sizes(node.inputs[0]) or ()
-            if any(size.has(Kind.FREE) for size in image[2:]):
-                for match in _behind(analysis, node.inputs[1], image[:1:-1], least):
-                    shown |= all(form is None or form.sure for form in match.readings[0])
+            for match in _behind(analysis, node.inputs[1], images[node], least, passed):
+                is_sure = all(form is None or form.sure for form in match.readings[0])
+                shown |= is_sure
+                # A small gain that also serves a larger map, which it does not fit, is no size.
+                if is_sure or match.node not in passed or abs(match.array).max() > SMALL:
                     yield match
         if not shown:
             return
 
 
 def _behind(
-    analysis: ShapeAnalysis, grid: ir.Value | None, extents: Sequence[Size], least: int
+    analysis: ShapeAnalysis,
+    grid: ir.Value | None,
+    extents: Sequence[Size],
+    least: int,
+    passed: set[ir.Node],
 ) -> Iterator[Match]:
-    """The nearest match on each path to the grid. A path has all its components, or just one."""
+    """Yield the nearest match on each path to the grid, and add the nodes on the way to `passed`.
+
+    A path has all the grid's components, or just one.
+    """
     paths = [(grid, tuple(extents))]
     for value, own in paths:
         node = None if value is None else value.producer()
@@ -42,6 +53,7 @@ def _behind(
         if (match := _match(analysis, node, own, least)) is not None:
             yield match
             continue
+        passed.add(node)
         inputs = node.inputs if node.op_type in MIXERS else node.inputs[:1]
         stacks = node.op_type == "Concat" and _stacks(analysis, node, len(own))
         steps = ((v, own[k : k + 1] if stacks else own) for k, v in enumerate(inputs))
