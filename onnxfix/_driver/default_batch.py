@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxfix._driver.layouts import is_lone_image
 from onnxfix._driver.search import Delivery, Failure, Search, Start, mixing_nodes
 from onnxfix._driver.suggestion import suggest
+from onnxfix._errors import InputError
 from onnxfix._families import RECURRENT
 from onnxfix._findings import NoVerdictError, SuspectError
 from onnxfix._graphs import real_inputs
@@ -23,14 +24,19 @@ NAME = "batch"
 
 
 def free(search: Search, start: Start, check_only: bool) -> Delivery | Failure | Finding:
-    """Free the batch. Nobody asked for that, so a refusal is only a note."""
+    """Free the batch. A refusal is only a note, unless a `--range` has asked for the batch."""
+    is_asked_for = NAME in search.job.options.ranges
     if not (requests := list(_candidates(start))):
+        if is_asked_for:
+            raise InputError("--range: no axis holds independent samples; name one with --shape")
         return _stays_fixed(None, "no axis holds independent samples")
     if check_only:
         message = f"the batch is fixed at {requests[0].sizes[NAME]}"
         return Finding("fixed-batch", None, "note", message, advice="a repair will try to free it")
     result = search.run(start, requests)
-    if isinstance(result, Delivery) or isinstance(result.refusal, NoVerdictError | SuspectError):
+    if is_asked_for or isinstance(result, Delivery):
+        return result
+    if isinstance(result.refusal, NoVerdictError | SuspectError):
         return result
     first = result.refusal.findings[0]
     if "loop_batch" in suggest(search, result, lambda keywords: True):

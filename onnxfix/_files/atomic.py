@@ -14,7 +14,7 @@ from onnxfix._files.messages import quote, reason
 
 DRAFT_PREFIX = ".onnxfix-"
 _BINARY = re.compile(rb"[\x00-\x08\xc0\xc1\xf5-\xff]")  # bytes that no text in UTF-8 has
-_TEXT_MODEL = re.compile(rb"\W*ir_?version", re.IGNORECASE)  # in any of ONNX's text formats
+TEXT_MODEL = re.compile(rb"\W*ir_?version", re.IGNORECASE)  # in any of ONNX's text formats
 
 
 def check_destination(path: str | os.PathLike[str]) -> None:
@@ -38,7 +38,7 @@ def check_side_file(path: str | os.PathLike[str]) -> None:
     check_destination(path)
     with contextlib.suppress(OSError), open(path, "rb") as file:
         head = file.read(4096)
-        if _BINARY.search(head) or _TEXT_MODEL.match(head):
+        if _BINARY.search(head) or TEXT_MODEL.match(head):
             raise InputError(f"cannot write {quote(path)}: it holds a model or other data")
 
 

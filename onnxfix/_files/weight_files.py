@@ -18,7 +18,7 @@ from pathlib import Path
 
 from onnxfix._errors import InputError
 from onnxfix._files import spans, walk
-from onnxfix._files.atomic import DRAFT_PREFIX, Draft, drafting
+from onnxfix._files.atomic import DRAFT_PREFIX, TEXT_MODEL, Draft, drafting
 from onnxfix._files.audience import Audience
 from onnxfix._files.reading import read_model
 
@@ -164,7 +164,8 @@ def _may_be_model(file: Path) -> bool:
     with contextlib.suppress(OSError):
         if file.is_file():
             with open(file, "rb") as stream:
-                return stream.read(1) == _IR_VERSION_TAG
+                head = stream.read(64)
+            return head.startswith(_IR_VERSION_TAG) or bool(TEXT_MODEL.match(head))
     return False
 
 

@@ -129,11 +129,14 @@ def declares(model: ir.Model, feed: Feed) -> bool:
 
 def same_feed(a: Feed, b: Feed) -> bool:
     arrays = all(isinstance(item, np.ndarray) for item in (*a.values(), *b.values()))
-    return (
-        arrays
-        and a.keys() == b.keys()
-        and all(a[n] is b[n] or np.array_equal(a[n], b[n]) for n in a)
-    )
+    return arrays and a.keys() == b.keys() and all(_is_same_array(a[n], b[n]) for n in a)
+
+
+def _is_same_array(a: np.ndarray, b: np.ndarray) -> bool:
+    """0.0 equals -0.0, and a division tells them apart."""
+    if a is b or not np.array_equal(a, b):
+        return a is b
+    return a.dtype.kind != "f" or np.array_equal(np.signbit(a), np.signbit(b))
 
 
 def _without_chance(model: ir.Model, draw: Draw) -> ir.Model:

@@ -147,6 +147,14 @@ def test_a_name_that_is_not_utf8():
     assert answers_alike("renamed.onnx", "a.onnx")
 
 
+@pytest.mark.parametrize("text", ["old.json", "old.textproto"])
+def test_the_weights_of_a_model_in_a_text_format_stay(text):
+    onnx.save(onnx.load(export("out.onnx", 1), load_external_data=False), text)
+    before = Path("out.onnx.data").read_bytes()
+    onnxfix.repair_file(export("a.onnx", 2), "out.onnx")
+    assert Path("out.onnx.data").read_bytes() == before and answers_alike("a.onnx", "out.onnx")
+
+
 @pytest.mark.parametrize("stored", ["m.onnx.data", "blob"])
 def test_an_input_that_links_to_the_output_keeps_its_weights(stored):
     for folder in ("real", "view"):

@@ -394,3 +394,11 @@ def test_an_open_range_needs_a_reference_that_answers_far_out():
     options = {"ranges": {"seq": (1, None)}, "require": "verified", **SEQ}
     assert axis_of(causal(), reference=source(causal), **options).evidence == "verified"
     assert "short of its range" in refusal(causal(), reference=short, **options)[0].message
+
+
+def test_examples_that_differ_in_the_sign_of_a_zero_get_answers_of_their_own():
+    model = graph(["batch", 4], "r = Reciprocal(x)  y = Tanh(r)", "float[batch,4] y")
+    plus, minus = (np.array([[zero, 1, 2, 3], [4, 5, 6, 7]], np.float32) for zero in (0.0, -0.0))
+    true = [{"y": run(model, {"x": x})[0]} for x in (plus, minus)]
+    assert not onnxfix.diagnose(model, inputs=[plus, minus], expect=true).faults
+    assert onnxfix.diagnose(model, inputs=[plus, minus], expect=[true[0], true[0]]).faults

@@ -24,7 +24,7 @@ from onnxfix._rewrite.expr import Expr, call, ref, sizes
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._sizes.algebra import Kind, Size
 
-OPSET = 11
+OPSET, RAGGED_OPSET = 11, 13  # from the second on, a Loop carries sequences
 
 
 def ragged_outputs(analysis: ShapeAnalysis) -> dict[str, int]:
@@ -42,10 +42,9 @@ def ragged_outputs(analysis: ShapeAnalysis) -> dict[str, int]:
 
 
 def _joinable_outputs(analysis: ShapeAnalysis) -> dict[str, Ragged]:
-    """The ragged outputs. None may have its count on two axes, as the overlaps of kept boxes do."""
+    """The ragged outputs. None may have two such axes, as the overlaps of kept boxes do."""
     for value in analysis.model.graph.outputs:
-        counts = [size for size in analysis.sizes(value) or () if size.has(Kind.DATA)]
-        if any(size.atoms & counts[0].atoms for size in counts[1:]):
+        if sum(size.has(Kind.DATA) for size in analysis.sizes(value) or ()) > 1:
             why = f"two axes of {value.name!r} depend on the data, so its samples cannot be joined"
             raise no_batch_rule(value.producer(), why)
     taken, found = {value.name for value in analysis.tensors}, {}
@@ -77,7 +76,7 @@ def plan_parts(context: Context) -> Rewrite:
         rewrite.findings.append(_finding(name, nodes[0].op_type + more, own))
     types = _unstated_types(context, [node for nodes in groups for node in nodes])
     rewrite.regroup = functools.partial(loop_over, parts, batch, ragged, types)
-    rewrite.opset = OPSET
+    rewrite.opset = RAGGED_OPSET if ragged else OPSET
     return rewrite
 
 
@@ -108,7 +107,8 @@ def plan(context: Context) -> Rewrite:
     inputs = {value.name: value for value in graph.inputs}
     reads = {name: Rows(ref(inputs[name]), axis, batch.traced) for name, axis in axes.items()}
     part = Part(next(_names(context.model)), [key(node) for node in graph], reads)
-    rewrite = Rewrite(functools.partial(loop_over, [part], batch, ragged, {}), opset=OPSET)
+    rewrite = Rewrite(functools.partial(loop_over, [part], batch, ragged, {}))
+    rewrite.opset = RAGGED_OPSET if ragged else OPSET
     rewrite.findings.append(_finding(part.name, "the model", ragged))
     stacked = {v: analysis.sizes(v) or () for v in graph.outputs if v.name not in ragged}
     stacked = {value: row for value, row in stacked.items() if value.producer() is not None}

@@ -27,7 +27,7 @@ from onnxfix._verify.validation import FeedMaker, Run, Validation, where
 
 logger = logging.getLogger("onnxfix")
 FRESH_SEED = 100  # above those of the other checks
-ADVICE = "the file holds the traced size in a way that cannot be recovered from it"
+ADVICE = "if the true outputs are right, the file has lost a size; export that axis as dynamic"
 
 
 def compare(validation: Validation, runs: list[Run]) -> list[Comparison]:

@@ -156,6 +156,25 @@ def test_looped_rows_come_with_a_row_index():
     assert_answers(fixed, {"x": x}, [x[x > 0], np.nonzero(x > 0)[0]])
 
 
+@pytest.mark.parametrize("opset", [9, 12])
+def test_the_opset_is_raised_for_ragged_rows(opset):
+    model = graph([1, 6], "r = Relu(x)  y = NonZero(r)", "int64[2,n] y", opset=opset)
+    rows, columns = np.nonzero((x := weights(4, 6)) > 0)
+    assert_answers(onnxfix.repair(model, loop_batch=True), {"x": x}, [[0 * rows, columns], rows])
+
+
+def test_rows_with_two_ragged_axes_are_not_joined():
+    body = """f = Squeeze(x)  above = Greater(f, zero)  usual = Less(f, far)  a = Compress(f, above)
+        b = Compress(f, usual)  column = Unsqueeze(a, one)  y = Add(column, b)"""
+    model = graph([1, 6], body, "float[n,k] y", zero=0.0, far=1e9, one=[1])
+    assert "two axes" in str(refusal(model, shapes=["batch", 6], loop_batch=True)[1])
+
+
+def test_a_range_asks_for_the_batch():
+    report = refusal(positives(), ranges={"batch": (1, 8)})[1]
+    assert "--loop-batch" in report.suggestion
+
+
 def test_a_branch_that_each_row_takes_by_itself_is_looped():
     body = """total = ReduceSum<keepdims=0>(x)  flag = Greater(total, zero)  y = If(flag) <
         then_branch = t () => (float[1,3] p) { p = Sin(x) },
