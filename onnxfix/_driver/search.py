@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxfix._driver import followers, survey
 from onnxfix._driver.loop import PassLoop
 from onnxfix._driver.request import batch_is_named
-from onnxfix._driver.strategies import Strategy, finish, strategies
+from onnxfix._driver.strategies import Strategy, by_loop, finish, strategies
 from onnxfix._errors import InputError
 from onnxfix._findings import FixedAxisError, NoVerdictError, RefusalError, SuspectError
 from onnxfix._flags import pasteable
@@ -105,6 +105,8 @@ class Search:
                 seen.append(attempt.key)
                 readings += 1
         plain = [f for f in failures if not f.attempt.answers and not f.attempt.rank]
+        for failure in (f for f in failures[-1:] if f.attempt.strategy is by_loop):
+            _say_why_no_loop(plain[-1].refusal, failure.refusal)
         return next((f for f in failures if isinstance(f.refusal, NoVerdictError)), plain[-1])
 
     def attempt(self, attempt: Attempt) -> Delivery | Failure:
@@ -183,6 +185,14 @@ class Search:
                 pass
         for answers in _other_answers(asked):
             yield replace(attempt, answers={**attempt.answers, **answers})
+
+
+def _say_why_no_loop(refusal: RefusalError, of_the_loop: RefusalError) -> None:
+    """The user gave `--loop-batch`, and would otherwise be advised to give it."""
+    first, why = refusal.findings[0], of_the_loop.findings[0].message
+    if first.id is None and first.message != why:
+        advice = f"keep the batch at its traced size, since a Loop fails too: {why}"
+        refusal.findings = [replace(first, advice=advice), *refusal.findings[1:]]
 
 
 def mixing_nodes(loop: PassLoop, request: Request) -> list[ir.Node]:

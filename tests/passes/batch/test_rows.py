@@ -160,7 +160,8 @@ def test_looped_rows_come_with_a_row_index():
 def test_the_opset_is_raised_for_ragged_rows(opset):
     model = graph([1, 6], "r = Relu(x)  y = NonZero(r)", "int64[2,n] y", opset=opset)
     rows, columns = np.nonzero((x := weights(4, 6)) > 0)
-    assert_answers(onnxfix.repair(model, loop_batch=True), {"x": x}, [[0 * rows, columns], rows])
+    found = np.stack([0 * rows, columns])
+    assert_answers(onnxfix.repair(model, loop_batch=True), {"x": x}, [found, rows])
 
 
 def test_rows_with_two_ragged_axes_are_not_joined():
