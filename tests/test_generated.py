@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 PROGRAMS = 40
 RIGHT = 16  # of these, with every axis freed; most of the others are ambiguous on purpose
 
@@ -38,6 +40,21 @@ def test_other_axes_are_freed_and_none_is_verified_wrongly(tmp_path):
     assert [c for c in found if c["verdict"] == "misverified"] == []
 
 
+def test_a_joint_limit_is_reported_where_the_limits_of_its_axes_are_widened(tmp_path):
+    (case,) = cases("exports", tmp_path, start=4100740, count=1)
+    assert "together  height*width <= 50" in case["details"]
+
+
 def test_a_reading_that_leaves_a_split_an_empty_axis_is_no_crash(tmp_path):
     (case,) = cases("all", tmp_path, start=2604368, count=1)
     assert case["verdict"] in ("right", "refused")
+
+
+@pytest.mark.parametrize(
+    ("mode", "seed"),
+    [("exports", 4100156), ("all", 4101892)],
+    ids=["a quotient that fits three exports by chance", "an answer that fits no repaired node"],
+)
+def test_a_program_that_once_went_wrong(mode, seed, tmp_path):
+    (case,) = cases(mode, tmp_path, start=seed, count=1)
+    assert case["verdict"] in ("right", "limited", "refused")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from onnxfix._driver.loop import PassLoop
 from onnxfix._results import Finding, listed
+from onnxfix._shapes.guesses import Choices
 from onnxfix._sizes.algebra import Kind, Size
 from onnxfix._sizes.dims import Dim
 
@@ -20,7 +21,8 @@ def notes(loop: PassLoop) -> Iterator[Finding]:
     names = (str(dim) for value in loop.model.graph.outputs for dim in value.shape or ())
     if all(name.isdigit() or name in request.axes or name == "None" for name in names):
         return
-    analysis = loop.analyse_for_repair(request.with_axes(traced={request.batch or "": ROWS}))
+    request = request.with_axes(traced={request.batch or "": ROWS})
+    analysis = loop.analyse_for_repair(request, Choices({}))  # the answers were about the original
     batch = analysis.reading.batch
     assert batch is not None
     for value in loop.model.graph.outputs:

@@ -112,9 +112,13 @@ def limits_among(
     limits = {symbol: limits_of(symbol, conditions) for symbol in symbols}
     shared = (c for c in conditions if sum(symbol in limits for symbol in c.gap.symbols) > 1)
     distinct = {(c.gap, c.equal): c for c in shared}.values()
-    drawn = _drawn(limits) if distinct else {}
-    joint = [c for c in distinct if not np.all(holds([c], drawn))]
-    bounds = {(c.gap, c.equal): c for c in (_as_bound(c, limits) for c in reversed(joint))}
+    narrow = dict(limits)  # each with the other axes as traced
+
+    def unsaid(drawn: Mapping[Symbol, np.ndarray]) -> dict[tuple[Size, bool], Condition]:
+        joint = [c for c in distinct if not np.all(holds([c], drawn))]
+        return {(c.gap, c.equal): c for c in (_as_bound(c, narrow) for c in reversed(joint))}
+
+    bounds = unsaid(_drawn(limits)) if distinct else {}
     for symbol in {s for c in bounds.values() if not c.equal for s in c.gap.symbols} & {*limits}:
         least = {s: Size.of(own.min) for s, own in limits.items() if s is not symbol}
         alone = [
@@ -125,6 +129,8 @@ def limits_among(
             wide = limits_of(symbol, alone).max
             limits[symbol] = replace(limits[symbol], max=wide and max(wide, most))
     kept: list[Condition] = []
+    drawn = _drawn(limits) if bounds else {}
+    bounds |= unsaid(drawn) if bounds else {}  # the wider limits may leave more unsaid
     for condition in sorted(bounds.values(), key=lambda c: (c.equal, c.gap.traced)):
         if np.any(holds(kept, drawn) & ~holds([condition], drawn)):
             kept.append(condition)

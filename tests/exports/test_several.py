@@ -244,6 +244,14 @@ def test_a_rounding_that_may_fit_by_chance_is_not_taken(end, lengths):
         learn(cut(lambda n: 0, end), [{"seq": seq} for seq in lengths])
 
 
+@pytest.mark.parametrize(("lengths", "level"), [((5, 6, 7), "inferred"), ((3, 12, 21), "verified")])
+def test_padding_that_fits_several_blocks_in_every_export_is_not_verified(lengths, level):
+    def build(seq=12):
+        return graph([1, seq], "y = Pad(x, pads)", pads=[0, 0, 0, -seq % 4])
+
+    assert learn(build, [{"seq": seq} for seq in lengths], new=[])[1].axes[0].evidence == level
+
+
 def test_padding_that_is_the_same_in_every_export_still_fills_its_blocks():
     def build(seq=12):
         body = "p = Pad(x, pads)  y = Reshape(p, blocks)"

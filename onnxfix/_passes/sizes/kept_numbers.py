@@ -21,6 +21,7 @@ from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._shapes.guesses import Expression, Formula, Guess, axes_of, other_roundings
 from onnxfix._shapes.ops.windows import Sliding, Window
 from onnxfix._sizes.algebra import Size, Symbol, ceil_div, minimum
+from onnxfix._sizes.fitting import USUAL_DIVISORS
 
 CODE, KEPT = "kept-number", "as it is"
 SHORT = 8  # entries of a list of numbers, such as the [w, h, w, h] that boxes are divided by
@@ -217,7 +218,10 @@ def _halves(old: Size, new: Size) -> dict[str, Size]:
 def _paddings(length: Size, added: Size) -> dict[str, Size]:
     """Return the other formulas for what is added to an axis."""
     if added.number is None:
-        padded = other_roundings(length + added, but=length.atoms)
+        whole = length + added
+        blocks = [k for k in USUAL_DIVISORS if -length.traced % k == added.traced]
+        multiples = (ceil_div(length, block) * block for block in blocks)
+        padded = (*other_roundings(whole, but=length.atoms), *multiples)
         return {f"padding to {size}": size - length for size in padded}
     blocks = priors.blocks(length.traced, length.traced + added.number) if added.number > 0 else []
     amounts = {b: b - length % b if b == added else -length % b for b in blocks}

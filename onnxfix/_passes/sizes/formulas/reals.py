@@ -25,6 +25,7 @@ class Term:
     values: np.ndarray
     expr: Expr
     text: str
+    points_needed: int = 3  # to confirm a line through it
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ def fit(values: np.ndarray, points: Sequence[At], sizes: Sequence[Size]) -> Term
             if not np.isfinite(coefficients := _line(x, y, through_zero)).all():
                 continue
             a, b = map(read, coefficients)
-            confirmed = through_zero or len(set(x)) > 2 or (read is round and abs(a) == 1)
+            confirmed = through_zero or len(set(x)) >= term.points_needed
+            confirmed |= read is round and abs(a) == 1
             if a and confirmed and np.allclose(a * x + b, y, rtol=2 * rounding, atol=0):
                 line = _linear(term, a, b, work)
                 expr = cast(form.build(line.expr), work, values.dtype)
@@ -82,7 +84,8 @@ def _terms(points: Sequence[At], sizes: Sequence[Size], dtype: np.dtype) -> Iter
     pairs = itertools.permutations(sizes[: MOST_SIZES // 4], 2)
     for top, bottom in [*pairs, *((s, s + k) for s in sizes[:MOST_SIZES] for k in (-1, 1))]:
         a, b = term(top), term(bottom)
-        yield Term(a.values / b.values, call("Div", a.expr, b.expr), f"{a.text}/{b.text}")
+        # There are so many quotients that one lies on a line through three numbers by chance.
+        yield Term(a.values / b.values, call("Div", a.expr, b.expr), f"{a.text}/{b.text}", 4)
     # The logarithms of two round sizes are in a simple ratio, which other numbers fit by chance.
     for one in map(term, sizes[:MOST_SIZES] if len(points) > 2 else ()):
         yield Term(np.log(one.values), call("Log", one.expr), f"log({one.text})")
