@@ -220,7 +220,9 @@ def _paddings(length: Size, added: Size) -> dict[str, Size]:
     if added.number is None:
         whole = length + added
         blocks = [k for k in USUAL_DIVISORS if -length.traced % k == added.traced]
-        multiples = (ceil_div(length, block) * block for block in blocks)
+        # Where the formula rounds to 8, the graph has shown that block, and 4 is no rival.
+        larger = (k for k in blocks if whole.number is not None or whole.divide(k) is None)
+        multiples = (ceil_div(length, block) * block for block in larger)
         padded = (*other_roundings(whole, but=length.atoms), *multiples)
         return {f"padding to {size}": size - length for size in padded}
     blocks = priors.blocks(length.traced, length.traced + added.number) if added.number > 0 else []
