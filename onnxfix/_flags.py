@@ -33,7 +33,7 @@ _ITEM = re.compile(rf"\s*(?:'([^']+)'|([^,\[\]]+?)):({_CROSSED}|{_BRACKETED})\s*
 
 def parse_shapes(text: str) -> list[tuple[str, list[DimSpec]]]:
     """`NAME:D0,D1,...`, or a list such as `a:1x3,b:[1,3]`. A name may hold colons, or be absent."""
-    items = list(_ITEM.finditer(text))
+    items = list(_leading_items(text))
     is_foreign = len(items) > 1 or any(re.search(r"[xX\[]", item[3]) for item in items)
     if is_foreign and "".join(item[0] for item in items) == text and not text.endswith(","):
         return [(item[1] or item[2], _dims(item[3])) for item in items]
@@ -42,6 +42,14 @@ def parse_shapes(text: str) -> list[tuple[str, list[DimSpec]]]:
     if not (name if colon else is_list):
         raise InputError(f"--shape {text!r}: write NAME:D0,D1,... such as x:batch,3,224,224")
     return [(name or ONLY_INPUT, _dims(dims))]
+
+
+def _leading_items(text: str) -> Iterator[re.Match[str]]:
+    """A search from every position would take time with the square of the text's length."""
+    position = 0
+    while item := _ITEM.match(text, position):
+        yield item
+        position = item.end()
 
 
 def _dims(text: str) -> list[DimSpec]:

@@ -5,15 +5,18 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
+from benchmarks.generated.choices import Choices
+from benchmarks.generated.export import trace
+from benchmarks.generated.program import draw
+from benchmarks.generated.trial import trial
 
 PROGRAMS = 40
 RIGHT = 16  # of these, with every axis freed; most of the others are ambiguous on purpose
 
 
-def cases(mode, folder, start=0, count=PROGRAMS):
+def cases(mode, folder):
     command = [sys.executable, "-m", "benchmarks.generated", "--mode", mode, "--jobs", "1"]
-    command += ["--start", str(start), "--programs", str(count), "--json", folder / "cases.json"]
+    command += ["--programs", str(PROGRAMS), "--json", folder / "cases.json"]
     subprocess.run(command, cwd=Path(__file__).parent.parent, check=True)
     return [case | case["outcome"] for case in json.loads((folder / "cases.json").read_text())]
 
@@ -40,21 +43,22 @@ def test_other_axes_are_freed_and_none_is_verified_wrongly(tmp_path):
     assert [c for c in found if c["verdict"] == "misverified"] == []
 
 
-def test_a_joint_limit_is_reported_where_the_limits_of_its_axes_are_widened(tmp_path):
-    (case,) = cases("exports", tmp_path, start=4100740, count=1)
-    assert "together  height*width <= 50" in case["details"]
+def outcome(mode, seed):
+    program = draw(Choices.from_seed(seed))
+    return trial(program, trace(program)[0], mode)
 
 
-def test_a_reading_that_leaves_a_split_an_empty_axis_is_no_crash(tmp_path):
-    (case,) = cases("all", tmp_path, start=2604368, count=1)
-    assert case["verdict"] in ("right", "refused")
+def test_a_joint_limit_is_reported_where_the_limits_of_its_axes_are_widened():
+    assert "together  height*width <= 50" in outcome("exports", 4100740).details
 
 
-@pytest.mark.parametrize(
-    ("mode", "seed"),
-    [("exports", 4100156), ("all", 4101892)],
-    ids=["a quotient that fits three exports by chance", "an answer that fits no repaired node"],
-)
-def test_a_program_that_once_went_wrong(mode, seed, tmp_path):
-    (case,) = cases(mode, tmp_path, start=seed, count=1)
-    assert case["verdict"] in ("right", "limited", "refused")
+def test_a_reading_that_leaves_a_split_an_empty_axis_is_no_crash():
+    assert outcome("all", 2604368).verdict in ("right", "refused")
+
+
+def test_a_quotient_that_fits_three_exports_by_chance_is_not_taken():
+    assert outcome("exports", 4100156).verdict in ("right", "limited")
+
+
+def test_an_answer_about_the_original_is_not_applied_to_the_repaired_nodes():
+    assert outcome("all", 4101892).verdict in ("right", "limited")
