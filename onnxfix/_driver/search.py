@@ -105,8 +105,8 @@ class Search:
                 seen.append(attempt.key)
                 readings += 1
         plain = [f for f in failures if not f.attempt.answers and not f.attempt.rank]
-        for failure in (f for f in failures[-1:] if f.attempt.strategy is by_loop):
-            _say_why_no_loop(plain[-1].refusal, failure.refusal)
+        if failures[-1].attempt.strategy is by_loop:
+            _say_why_no_loop(plain[-1].refusal, failures[-1].refusal)
         return next((f for f in failures if isinstance(f.refusal, NoVerdictError)), plain[-1])
 
     def attempt(self, attempt: Attempt) -> Delivery | Failure:
@@ -188,7 +188,7 @@ class Search:
 
 
 def _say_why_no_loop(refusal: RefusalError, of_the_loop: RefusalError) -> None:
-    """The user gave `--loop-batch`, and would otherwise be advised to give it."""
+    """Replace the advice with why the Loop failed, since `--loop-batch` was already given."""
     first, why = refusal.findings[0], of_the_loop.findings[0].message
     if first.id is None and first.message != why:
         advice = f"keep the batch at its traced size, since a Loop fails too: {why}"

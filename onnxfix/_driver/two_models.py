@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix._driver.compared_side import Side, aligned, side_of
+from onnxfix._driver.compared_side import Side, side_of
+from onnxfix._driver.interfaces import aligned
 from onnxfix._driver.run import Progress
 from onnxfix._files import Document
 from onnxfix._findings import RefusalError

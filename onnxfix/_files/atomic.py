@@ -31,11 +31,10 @@ def check_destination(path: str | os.PathLike[str]) -> None:
 
 
 def check_side_file(path: str | os.PathLike[str]) -> None:
-    """Raise InputError unless a report may go to `path`, where it must replace no model or weights.
+    """Raise InputError if a report at `path` would replace a model, weights or other binary data.
 
     `--report *.onnx`, with the report's own name forgotten, would otherwise cost the first model.
     """
-    check_destination(path)
     with contextlib.suppress(OSError), open(path, "rb") as file:
         head = file.read(4096)
         if _BINARY.search(head) or TEXT_MODEL.match(head):

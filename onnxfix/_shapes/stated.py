@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnxfix._families import VIEWS
 
 MARK = "given to onnxfix with --const"  # the doc string of such a tensor
-CARRIERS = (*VIEWS, "Identity", "Cast", "Concat")
+HANDING_ON = (*VIEWS, "Identity", "Cast", "Concat")
 
 
 def read_by(node: ir.Node) -> ir.Value | None:
@@ -18,7 +18,7 @@ def read_by(node: ir.Node) -> ir.Value | None:
         if value.const_value is not None and value.const_value.doc_string == MARK:
             return value
         source = value.producer()
-        if source is not None and source.op_type in CARRIERS:
+        if source is not None and source.op_type in HANDING_ON:
             carried = source.inputs if source.op_type == "Concat" else source.inputs[:1]
             queue += (v for v in carried if v is not None and v not in seen)
             seen.update(v for v in carried if v is not None)

@@ -133,9 +133,11 @@ def same_feed(a: Feed, b: Feed) -> bool:
 
 
 def _is_same_array(a: np.ndarray, b: np.ndarray) -> bool:
-    """0.0 equals -0.0, and a division tells them apart."""
-    if a is b or not np.array_equal(a, b):
-        return a is b
+    """Whether the arrays are equal down to the sign of each zero, which a division would show."""
+    if a is b:
+        return True
+    if not np.array_equal(a, b):
+        return False
     return a.dtype.kind != "f" or np.array_equal(np.signbit(a), np.signbit(b))
 
 

@@ -24,7 +24,7 @@ from onnxfix._rewrite.expr import Expr, call, ref, sizes
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._sizes.algebra import Kind, Size
 
-OPSET, RAGGED_OPSET = 11, 13  # from the second on, a Loop carries sequences
+OPSET = 11
 
 
 def ragged_outputs(analysis: ShapeAnalysis) -> dict[str, int]:
@@ -76,7 +76,7 @@ def plan_parts(context: Context) -> Rewrite:
         rewrite.findings.append(_finding(name, nodes[0].op_type + more, own))
     types = _unstated_types(context, [node for nodes in groups for node in nodes])
     rewrite.regroup = functools.partial(loop_over, parts, batch, ragged, types)
-    rewrite.opset = RAGGED_OPSET if ragged else OPSET
+    rewrite.opset = OPSET
     return rewrite
 
 
@@ -107,8 +107,7 @@ def plan(context: Context) -> Rewrite:
     inputs = {value.name: value for value in graph.inputs}
     reads = {name: Rows(ref(inputs[name]), axis, batch.traced) for name, axis in axes.items()}
     part = Part(next(_names(context.model)), [key(node) for node in graph], reads)
-    rewrite = Rewrite(functools.partial(loop_over, [part], batch, ragged, {}))
-    rewrite.opset = RAGGED_OPSET if ragged else OPSET
+    rewrite = Rewrite(functools.partial(loop_over, [part], batch, ragged, {}), opset=OPSET)
     rewrite.findings.append(_finding(part.name, "the model", ragged))
     stacked = {v: analysis.sizes(v) or () for v in graph.outputs if v.name not in ragged}
     stacked = {value: row for value, row in stacked.items() if value.producer() is not None}

@@ -10,11 +10,12 @@ import onnx_ir as ir
 from onnxfix._graphs import key, with_bodies
 from onnxfix._rewrite.emit import Emitter
 from onnxfix._rewrite.expr import Expr, arange, call, const, ref, scalar, sizes
-from onnxfix._sizes.algebra import Size
+from onnxfix._sizes.algebra import Size, ceil_div, minimum
 
 # The runtime copies a sequence to add an item, so joining n rows in one Loop takes n*n steps.
 # Ragged rows are therefore joined in blocks, and a second Loop runs over the blocks.
 BLOCK = 256
+SEQUENCE_OPSET = 13  # the first in which a Loop carries a sequence
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ class _Body:
         """Add the Loop to `outer`, and return the joined and the stacked results there."""
         emitter = self.emitter
         for piece in joined:
+            emitter.opset = max(emitter.opset, SEQUENCE_OPSET)
             kind = ir.SequenceType(ir.TensorType(piece.dtype))
             self.graph.inputs.append(ir.Value(name=emitter.fresh("list"), type=kind))
             longer = emitter.node("SequenceInsert", [self.graph.inputs[-1], piece.value]).outputs[0]
@@ -181,13 +183,12 @@ class _Loop:
         self, blocks: _Body, batch: Size, pieces: list[Joined]
     ) -> tuple[list[Joined], list[ir.Value]]:
         emitter, full = self.emitter, scalar(BLOCK)
-        count = _at_most_a_block(call("Sub", scalar(batch), _first_row(blocks)))
+        count = call("Min", call("Sub", scalar(batch), _first_row(blocks)), full)
         joined, stacked = self.rows.close(blocks.graph, count, pieces, self.stacked)
         # A Loop stacks only equal shapes, so a short last block is filled with repeats.
-        slots = call("Range", scalar(0), _at_most_a_block(scalar(batch)), scalar(1))
-        repeats = call("Mod", slots, count)
+        repeats = call("Mod", arange(minimum(batch, BLOCK)), count)
         filled = [emitter.node("Gather", [v, emitter.emit(repeats)]).outputs[0] for v in stacked]
-        trips = scalar((batch + BLOCK - 1) // BLOCK)
+        trips = scalar(ceil_div(batch, BLOCK))
         joined, stacked = blocks.close(emitter.model.graph, trips, joined, filled, self.name)
         rows = arange(batch, rank=2)
         places = call("Concat", call("Div", rows, full), call("Mod", rows, full), axis=1)
@@ -201,8 +202,3 @@ class _Loop:
 
 def _first_row(blocks: _Body) -> Expr:
     return call("Mul", ref(blocks.counter), scalar(BLOCK))
-
-
-def _at_most_a_block(count: Expr) -> Expr:
-    """Min takes integers only from opset 12 on."""
-    return call("Where", call("Less", count, scalar(BLOCK)), count, scalar(BLOCK))

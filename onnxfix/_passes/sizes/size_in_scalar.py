@@ -18,11 +18,11 @@ from onnxfix._results import listed
 from onnxfix._rewrite.edits import Rewrite
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.facts import TripCount
-from onnxfix._shapes.guesses import Choices, other_roundings
+from onnxfix._shapes.guesses import FIXED, Choices, other_roundings
 from onnxfix._shapes.site import Site
 from onnxfix._sizes.algebra import Size
 
-CODE, FIXED, LENGTH = "size-in-scalar", "fixed", "length"
+CODE, LENGTH = "size-in-scalar", "length"
 
 
 def recognise(op: Site) -> bool:

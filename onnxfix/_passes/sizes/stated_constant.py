@@ -15,10 +15,12 @@ CODE = "stated-constant"
 
 
 def plan(context: Context) -> Rewrite:
-    rewrite, inputs = Rewrite(), context.goal.options.constants
+    rewrite = Rewrite()
+    if not context.goal.options.constants:
+        return rewrite
     findings = (finding for earlier in context.earlier for finding in earlier.findings)
     changed = {f.node for f in findings if f.status == "fixed" and f.code != "folded-constant"}
-    for node in context.analysis.nodes if inputs else ():
+    for node in context.analysis.nodes:
         if label(node) in changed and (value := stated.read_by(node)) is not None:
             message = f"freeing the axes would change the value that --const gives {value.name!r}"
             advice = "repair the model without --const, and give --const in a second call"

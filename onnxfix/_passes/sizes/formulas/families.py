@@ -91,16 +91,17 @@ def nearest_sources(constant: Constant) -> Fit | None:
     if not options:
         return None
     times, choice, guards = size.traced // source.traced, options[0], []
-    others = constant.analysis.others.constants(constant.node, constant.index)
-    is_even = not any((size - source * times).evaluate(at) for at in ({}, *(a for a, _ in others)))
     if options[1:] and size != source * times:  # they part where the ratio is no whole number
+        others = constant.analysis.others.constants(constant.node, constant.index)
+        exports = [{}, *(at for at, _ in others)]
+        ratio_is_whole = not any((size - source * times).evaluate(at) for at in exports)
         message = f"{source} is enlarged to {size}, from the start or the middle of each cell"
         choice = constant.choices.ask(
             "nearest-mode",
             constant.node,
             message,
-            [*options, LIMIT] if is_even else options,
-            default=LIMIT if is_even else None,
+            [*options, LIMIT] if ratio_is_whole else options,
+            default=LIMIT if ratio_is_whole else None,
             along=[size],
         )
     if choice == LIMIT:
