@@ -61,7 +61,7 @@ def _work(*streams: int) -> None:
 def fork_runtimes() -> None:
     """From now on in this process, where the system can fork."""
     if "forkserver" in multiprocessing.get_all_start_methods():
-        forkserver.set_forkserver_preload([__name__, "onnxfix._verify.worker"])
+        forkserver.set_forkserver_preload([__name__, "benchmarks._warm_worker"])
         with mock.patch.dict(os.environ, child._SETTINGS):
             forkserver.ensure_running()
         child._launch = Forked

@@ -32,6 +32,12 @@ def _operators_read_once():
         yield
 
 
+@pytest.fixture(autouse=True, scope="package")
+def _one_thread():
+    """The modules are tiny, and torch's idle threads would spin on the other test process's core."""
+    torch.set_num_threads(1)
+
+
 @pytest.fixture(autouse=True)
 def _seeded_and_quiet():
     torch.manual_seed(0)
