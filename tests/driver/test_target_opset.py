@@ -5,7 +5,16 @@ import onnx
 import pytest
 
 import onnxfix
-from tests.helpers import assert_answers, feed, graph, needs_recent, refusal, run, weights
+from tests.helpers import (
+    assert_answers,
+    feed,
+    graph,
+    needs_recent,
+    operators,
+    refusal,
+    run,
+    weights,
+)
 
 
 def opsets(model):
@@ -99,3 +108,35 @@ def test_an_rms_norm_is_written_for_an_opset_whose_mean_takes_no_axes():
     fixed = onnxfix.repair(model, opset=17)
     assert opsets(fixed) == {"": 17}
     assert_answers(fixed, feed(model), run(model, feed(model)))
+
+
+OLD_SCALES = [[1, 1, 0.6, 0.6], [1, 1, 1.7, 0.6], [1, 1, 1.7, 2.0]]
+
+
+def old_resize(scales):
+    return graph([1, 2, 7, 7], 'y = Resize<mode="nearest">(x, s)', opset=10, s=scales)
+
+
+@pytest.mark.parametrize("scales", OLD_SCALES)
+def test_a_nearest_resize_of_opset_10_keeps_its_pixels(scales):
+    model = old_resize(scales)
+    fixed = onnxfix.repair(model, opset=18, keep_static=True)
+    assert_answers(fixed, feed(model), run(model, feed(model)))
+    assert operators(fixed).count("Resize") == 1 + (min(scales) < 1 < max(scales))
+
+
+@pytest.mark.parametrize("scales", OLD_SCALES)
+def test_so_does_one_whose_file_was_only_relabelled(scales):
+    model, relabelled = old_resize(scales), old_resize(scales)
+    relabelled.opset_import[0].version = 13
+    fixed = onnxfix.repair(relabelled, keep_static=True)
+    assert_answers(fixed, feed(model), run(model, feed(model)))
+
+
+@pytest.mark.parametrize(("opset", "is_kept"), [(20, True), (21, False)])
+def test_a_group_norm_keeps_its_scale_for_each_group(opset, is_kept):
+    body = "y = GroupNormalization<num_groups=2>(x, s, b)"
+    model = graph([1, 4, 7], body, s=[1.0, 2.0], b=[0.5, 0.1])
+    fixed = onnxfix.repair(model, opset=opset, keep_static=True)
+    assert_answers(fixed, feed(model), run(model, feed(model)))
+    assert ("GroupNormalization" in operators(fixed)) == is_kept

@@ -17,13 +17,13 @@ from onnxfix._findings import RefusalError, refused
 from onnxfix._graphs import all_values, key, last_node
 from onnxfix._passes.base import Context, Pass
 from onnxfix._passes.definitions import body_of, inlined
+from onnxfix._passes.validity import old_resize
 from onnxfix._results import Finding
 from onnxfix._rewrite.edits import Rewrite
 from onnxfix._schemas import standard
 from onnxfix._shapes.element_types import element_types
 
 OLDEST_LOADED = 7
-OLD_RESIZE = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 HIGHER = "give a higher --opset or --ir-version, or none"
 HIDDEN = "onnxfix.hidden"
 
@@ -104,8 +104,31 @@ def _is_kept_as_it_is(node: ir.Node, opset: int) -> bool:
     return not signature or not signature.fits(len(node.inputs), len(node.outputs), node.attributes)
 
 
+def _without_withdrawn_forms(model: ir.Model, opset: int) -> ir.Model:
+    """Return the model with the nodes written out whose form `opset` has replaced as a mistake.
+
+    GroupNormalization has a scale for each group in opset 18, and for each channel from 21 on.
+    The converter only changes its version.
+    """
+    old, nodes = model.opset_imports[""], []
+    for node in model.graph.all_nodes():
+        before, after = (standard(node.domain, node.op_type, n) for n in (old, opset))
+        if (
+            not node.domain
+            and before
+            and before.is_deprecated
+            and after is not None
+            and after.since > old
+        ):
+            nodes.append(node)
+    types = element_types(model) if nodes else {}
+    bodies = {key(node): body for node in nodes if (body := body_of(node, old, types))}
+    return inlined(bodies, model.clone()) if bodies else model
+
+
 def _convert(model: ir.Model, opset: int) -> ir.Model:
     """A copy in another opset. The converter is shown large weights as inputs."""
+    model = _without_withdrawn_forms(model, opset)
     hollow = model.clone()
     weights = {}
     for node in hollow.graph.all_nodes():
@@ -139,6 +162,8 @@ def _convert(model: ir.Model, opset: int) -> ir.Model:
             converted.graph.register_initializer(value)
             if not listed:
                 converted.graph.inputs.remove(value)
+    if model.opset_imports[""] < 11 <= opset:
+        old_resize.keep_meaning(converted)
     _restore(model, converted)
     return converted
 
@@ -163,11 +188,6 @@ def _restore(model: ir.Model, converted: ir.Model) -> None:
             node.metadata_props.update(old_node.metadata_props)
         if old_node is not None and node.op_type == "Constant":
             node.attributes.update(old_node.attributes)
-        is_resize = (node.domain, node.op_type) == ("", "Resize")
-        if is_resize and model.opset_imports[""] < 11 <= converted.opset_imports[""]:
-            # The defaults changed with opset 11, which older converters overlook.
-            for name, text in OLD_RESIZE.items():
-                node.attributes.setdefault(name, ir.AttrString(name, text))
         node.domain = "" if node.domain == HIDDEN else node.domain
     converted.opset_imports.pop(HIDDEN, None)
     converted.metadata_props.update(model.metadata_props)

@@ -15,10 +15,16 @@ import onnx_ir as ir
 
 from onnxfix._findings import refused
 from onnxfix._passes.base import Context, Pass
-from onnxfix._passes.validity import attributes, fallback_operator, misaligned_operand, opset
+from onnxfix._passes.validity import (
+    attributes,
+    fallback_operator,
+    misaligned_operand,
+    old_resize,
+    opset,
+)
 from onnxfix._passes.validity.casts import stored_array
 from onnxfix._rewrite.edits import Rewrite
-from onnxfix._rewrite.expr import const, ref
+from onnxfix._rewrite.expr import Expr, const, ref
 from onnxfix._schemas import MEANING_CHANGED, Signature, history, standard
 from onnxfix._shapes.element_types import element_types
 
@@ -119,9 +125,12 @@ class _Node:
             if given is None and (stated is None or stated.type != ir.AttributeType.FLOATS):
                 raise _MisfitError(f"{kind} has no scales")
             scales = const(stated.value, np.float32) if stated is not None else ref(given)
-            operands = {1: const([], np.float32), 2: scales} if self.version >= 11 else {1: scales}
-            old = opset.OLD_RESIZE if self.version >= 11 else {}
-            added = {name: text for name, text in old.items() if name not in node.attributes}
+            added: dict[str, str] = {}
+            operands: dict[int, Expr] = {1: scales}
+            if self.version >= 11:
+                is_as_old = is_old_resize and "nearest_mode" not in node.attributes
+                added, changed = old_resize.later_form(node, given if is_as_old else None)
+                operands = {1: const([], np.float32), 2: scales, **changed}
             self.rewrite.edit(node).op_type = "Resize"
             self._make(f"{kind} has an older opset's form", {"scales": None, **added}, operands)
         else:
