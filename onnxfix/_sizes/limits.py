@@ -6,6 +6,7 @@ range. A baked size holds at one value, or at the few that a stride rounds to it
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -63,16 +64,33 @@ def pinned(condition: Condition) -> list[Symbol]:
 
 
 def tie(condition: Condition) -> tuple[Symbol, Size] | None:
-    """`(axis, size)` when the condition says that one input axis follows from the others."""
+    """Return `(axis, size)` where the condition says that one input axis follows from the others.
+
+    `m == n//2` gives `(m, n//2)`. `m//2 == n//2` gives `(m, n)`, unless they were traced apart.
+    """
     if not condition.equal or len(condition.gap.symbols) < 2:
         return None
     for symbol in reversed(condition.gap.symbols):
         line = condition.gap.linear_in(symbol)
         size = None if line is None else (-line[1]).divide(line[0])
-        plain = size is not None and all(isinstance(atom, Symbol) for atom in size.atoms)
-        if size is not None and plain and size.has(Kind.FREE) and size.never_below(1):
+        if size is not None and size.has(Kind.FREE) and _can_be_an_axis(size):
             return symbol, size
+    for leader, symbol in itertools.combinations(condition.gap.symbols, 2):
+        were_apart = leader.recorded and symbol.recorded and leader.traced != symbol.traced
+        are_inputs = leader.kind is symbol.kind is Kind.FREE
+        when_equal = condition.gap.substitute({symbol: Size.of(leader)}.get)
+        if are_inputs and not were_apart and when_equal == 0:
+            return symbol, Size.of(leader)
     return None
+
+
+def _can_be_an_axis(size: Size) -> bool:
+    """Return whether the size is a polynomial that is never 0, or a length after some strides."""
+    pairs = [atom for atom in size.atoms if isinstance(atom, Pair)]
+    if not pairs:
+        return size.never_below(1)
+    is_strided = len(size.symbols) == 1 and all(pair.stride for pair in pairs)
+    return is_strided and size.traced > 0 and all(factor > 0 for m, factor in size.terms if m)
 
 
 def limits_of(symbol: Symbol, conditions: Sequence[Condition]) -> Limits:

@@ -1,10 +1,10 @@
-"""Two names for axes that meet in a node are one axis."""
+"""Axes that meet in a node are tied, whatever they are called."""
 
 import numpy as np
 import pytest
 
 import onnxfix
-from tests.helpers import assert_answers, codes, graph, run, weights
+from tests.helpers import assert_answers, codes, dims, feed, graph, refusal, run, weights
 
 A, B = weights(3, 8), weights(3, 8, seed=1)
 SHAPES = {"a": ["batch", 8], "b": ["batch_size", 8]}
@@ -42,3 +42,36 @@ def test_declared_axes_and_larger_batches_are_tied_too(first, second):
 def test_axes_that_the_graph_takes_apart_stay_apart():
     fixed = onnxfix.repair(pair("t = Transpose(b)  y = MatMul(a, t)"), shapes=SHAPES)
     assert_answers(fixed, {"a": A, "b": B[:2]}, [A @ B[:2].T])
+
+
+POOL = "MaxPool<kernel_shape=[2], strides=[2]>"
+
+
+def halved(n=16, *, dims=None):
+    inputs = "float[1,2,{}] a, float[1,2,{}] b".format(*dims or (n, n // 2))
+    return graph(inputs, f"p = {POOL}(a)  y = Add(p, b)", "float[1,2,?] y")
+
+
+def both_pooled(n=16, *, dims=None):
+    inputs = "float[1,2,{}] a, float[1,2,{}] b".format(*dims or (n, n))
+    return graph(inputs, f"p = {POOL}(a)  q = {POOL}(b)  y = Add(p, q)", "float[1,2,?] y")
+
+
+@pytest.mark.parametrize(("build", "follows"), [(halved, "n//2"), (both_pooled, "n")])
+@pytest.mark.parametrize("other", [{}, {"b": {2: "m"}}])
+def test_axes_that_meet_after_a_stride_are_tied(build, follows, other):
+    fixed = onnxfix.repair(build(), shapes={"a": {2: "n"}, **other}, batch="none")
+    assert dims(fixed.graph.input[1])[2] == ("m" if other else follows)
+    for truth in map(build, (7, 40)):
+        assert_answers(fixed, feed(truth), run(truth, feed(truth)))
+    assert onnxfix.diagnose(fixed).outcome == "unchanged"
+
+
+@pytest.mark.parametrize("build", [halved, both_pooled])
+def test_declared_axes_that_meet_after_a_stride_are_healthy(build):
+    assert onnxfix.diagnose(build(dims=("n", "m"))).outcome == "unchanged"
+
+
+def test_axes_that_were_traced_apart_are_not_taken_as_equal():
+    model = both_pooled(dims=(16, 17))
+    assert refusal(model, shapes={"a": {2: "n"}, "b": {2: "m"}})[0].code == "fixed-size"
