@@ -85,7 +85,8 @@ class Guess:
         return replace(self, readings=readings, axes=self.axes or own or at_node)
 
 
-def axes_of(sizes: Iterable[Size]) -> frozenset[str]:
+def axes_of(readings: Iterable[Size | Formula]) -> frozenset[str]:
+    sizes = (one.size if isinstance(one, Formula) else one for one in readings)
     return frozenset(s.name for size in sizes for s in size.symbols if s.kind is Kind.FREE)
 
 

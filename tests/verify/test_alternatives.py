@@ -164,3 +164,23 @@ def test_a_reading_that_the_user_states_is_no_guess():
         1
     ].axes
     assert axis.evidence == "verified"
+
+
+def padded_to(total):
+    def build(seq):
+        return graph([1, seq], "p = Pad(x, pads)  y = Softmax(p)", pads=[0, 0, 0, total(seq) - seq])
+
+    return build
+
+
+def test_exports_that_also_fit_padding_to_a_power_of_two_verify_nothing():
+    build = padded_to(lambda seq: 1 << (seq - 1).bit_length())
+    report = onnxfix.repair_with_report(build(12), also=[build(20), build(32)], batch="none")[1]
+    assert report.axes[0].evidence == "inferred" and "power of two" in report.axes[0].reason
+
+
+def test_an_export_that_is_padded_to_no_power_of_two_rules_that_out():
+    build = padded_to(lambda seq: -(-seq // 16) * 16)
+    also = [build(20), build(48)]
+    report = onnxfix.repair_with_report(build(12), also=also, batch="none")[1]
+    assert report.axes[0].evidence == "verified"

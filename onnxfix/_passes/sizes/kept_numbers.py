@@ -56,7 +56,7 @@ def guesses(analysis: ShapeAnalysis, name: str, is_freed: bool) -> Iterator[Gues
 
 
 def _guess(
-    node: ir.Node, kept: Size, others: Mapping[str, Size], write: Write | None = None
+    node: ir.Node, kept: Size, others: Mapping[str, Size | Formula], write: Write | None = None
 ) -> Iterator[Guess]:
     if readings := {name: size for name, size in others.items() if size != kept}:
         axes = axes_of([kept, *readings.values()])
@@ -173,6 +173,7 @@ def _lengths(analysis: ShapeAnalysis, symbol: Symbol) -> Iterator[Guess]:
                 else:
                     write = _padding_writer(analysis, node, axis)
                     yield from _guess(node, new - old, _paddings(old, new - old), write)
+                    yield from _guess(node, new - old, _to_powers_of_two(old, new), write)
 
 
 def _resized_operand(analysis: ShapeAnalysis, node: ir.Node) -> ir.Value | None:
@@ -228,6 +229,21 @@ def _paddings(length: Size, added: Size) -> dict[str, Size]:
     blocks = priors.blocks(length.traced, length.traced + added.number) if added.number > 0 else []
     amounts = {b: b - length % b if b == added else -length % b for b in blocks}
     return {f"padding to a multiple of {block}": amount for block, amount in amounts.items()}
+
+
+def _to_powers_of_two(length: Size, padded: Size) -> dict[str, Formula]:
+    """Return the paddings for an FFT that fit: 12 may go to 16, or for a convolution to 32."""
+
+    def added(copies: int, count: int) -> int:
+        return (1 << (copies * count - 1).bit_length()) - count
+
+    return {
+        f"padding to the power of two from {length * k}": Formula(
+            length, functools.partial(added, k)
+        )
+        for k in (1, 2)
+        if added(k, length.traced) == padded.traced - length.traced
+    }
 
 
 def _padding_writer(analysis: ShapeAnalysis, node: ir.Node, axis: int) -> Write | None:
