@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnxfix._families import BROADCASTING, CARRIERS, MIXERS, RECURRENT, REDUCTIONS, REGROUPING
 from onnxfix._graphs import downstream, real_inputs
+from onnxfix._shapes import settings
 from onnxfix._shapes.analysis import Across, How, Indexing, Origin, ShapeAnalysis
 from onnxfix._shapes.facts import Lengths
 from onnxfix._sizes.algebra import Kind, Size, Symbol, product
@@ -88,6 +89,7 @@ class Role:
 
     below: tuple[Size, ...] = ()  # they are indices below each of these
     up_to: tuple[Size, ...] = ()  # they are lengths of at most each of these
+    entries: tuple[Size, ...] = ()  # they set an operator up, and it takes these
 
 
 def input_roles(analysis: ShapeAnalysis) -> dict[str, Role]:
@@ -112,7 +114,8 @@ def input_roles(analysis: ShapeAnalysis) -> dict[str, Role]:
         name = value.name or ""
         if LENGTHS.search(name) and name not in up_to and (frames := _frames(analysis)):
             up_to[name].append(frames)
-    return {name: Role(tuple(below[name]), tuple(up_to[name])) for name in [*below, *up_to]}
+    bounded = {name: Role(tuple(below[name]), tuple(up_to[name])) for name in [*below, *up_to]}
+    return {name: Role(entries=entries) for name, entries in settings.of_inputs(analysis)} | bounded
 
 
 def _coordinate(analysis: ShapeAnalysis, indexing: Indexing) -> tuple[ir.Node, int]:

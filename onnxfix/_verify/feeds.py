@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxfix._shapes.guesses import value_at
 from onnxfix._shapes.roles import Role, is_mask
-from onnxfix._sizes.algebra import Size
 from onnxfix._verify.compare import Tolerance
 from onnxfix._verify.runtime import RunError
 
@@ -61,7 +61,7 @@ class Sampler:
     def _within_role(self, name: str, array: np.ndarray, sizes: Mapping[str, int]) -> np.ndarray:
         """Real indices and lengths, brought inside the axes that they are about."""
         role = self.roles.get(name)
-        if role is None or array.dtype.kind not in "iu" or array.max() <= _largest(role, sizes):
+        if role is None or role.entries or array.dtype.kind not in "iu":
             return array
         top = _largest(role, sizes)
         return (
@@ -102,6 +102,8 @@ class Sampler:
     ) -> Any:
         assert value.dtype is not None
         role, whole = self.roles.get(value.name or ""), not value.dtype.is_floating_point()
+        if role is not None and role.entries:
+            return np.reshape([value_at(entry, sizes) for entry in role.entries], shape)
         if self.style in ("ones", "zeros") and whole:
             return np.full(shape, int(self.style == "ones"))
         if (
@@ -130,10 +132,8 @@ class Sampler:
 
 
 def _largest(role: Role, sizes: Mapping[str, int]) -> int:
-    def at(size: Size) -> int:
-        return int(size.evaluate({s: sizes.get(s.name, s.traced) for s in size.symbols}))
-
-    return max(min([*(at(size) - 1 for size in role.below), *map(at, role.up_to)]), 0)
+    tops = (*(size - 1 for size in role.below), *role.up_to)
+    return max(min(int(value_at(top, sizes)) for top in tops), 0)
 
 
 def amplified(

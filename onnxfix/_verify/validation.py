@@ -90,7 +90,7 @@ class Validation:
         found = dict(sampler.roles)
         for name, role in roles.input_roles(self.analysis).items():
             old = found.get(name, Role())
-            found[name] = Role((*old.below, *role.below), role.up_to or old.up_to)
+            found[name] = Role((*old.below, *role.below), role.up_to or old.up_to, role.entries)
         return replace(sampler, roles=found)
 
     def feed(self, sizes: Sizes, seed: int = 0, sampler: Sampler | None = None) -> Feed:

@@ -34,7 +34,7 @@ def _operators_read_once():
 
 @pytest.fixture(autouse=True, scope="package")
 def _one_thread():
-    """The modules are tiny, and torch's idle threads would spin on the other test process's core."""
+    """The modules are tiny, and torch's idle threads would spin on the other core."""
     torch.set_num_threads(1)
 
 
