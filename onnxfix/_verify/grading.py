@@ -51,13 +51,15 @@ def graded(
 
 
 def _by_comparisons(validation: Validation, axis: Axis, comparisons: list[Comparison]) -> Axis:
-    name, free, no_oracle = (
-        axis.name,
-        validation.request.axes[axis.name],
-        validation.no_oracle.get(axis.name),
-    )
+    name, free = axis.name, validation.request.axes[axis.name]
+    no_oracle = validation.no_oracle.get(name)
     if (vouched := validation.job.vouched.get(name)) is not None:
-        no_oracle = "onnxfix wrote this model, and had not verified it that far"
+        no_oracle = (
+            f"its metadata says verified up to {vouched}, "
+            "but this call had no independent outputs to show that again"
+            if vouched and (free.pin or 0) <= vouched
+            else "onnxfix wrote this model, and had not verified it that far"
+        )
         comparisons = [
             c for c in comparisons if c.answer is OracleKind.TRUE or c.sizes.get(name, 0) <= vouched
         ]

@@ -73,6 +73,7 @@ def test_a_model_that_onnxfix_wrote_is_no_witness_beyond_what_was_verified():
         (verified, 40, "inferred"),
     ]:
         assert axis_of(model, shapes={"x": {1: length}}, batch="none").evidence == level
+    assert "verified up to 14" in axis_of(verified, batch="none").reason
     at_40 = onnxfix.repair(inferred, shapes={"x": {1: 40}}, batch="none")
     assert axis_of(at_40, ranges={"seq": (1, 40)}, **SEQ).evidence == "inferred"
     with pytest.raises(onnxfix.InputError, match="did not verify"):
