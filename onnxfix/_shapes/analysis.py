@@ -42,7 +42,7 @@ class Tensor:
     sizes: np.ndarray | None = None  # the elements as Size objects, where they vary
     ratios: tuple[np.ndarray, np.ndarray] | None = None  # Sizes, if it is their quotient as floats
     peak: Size | None = None  # the largest element of a range
-    counts: Dim | None = None  # set for a loop counter: the number of trips
+    counts: Dim | None = None  # set for a loop counter: one more than its last count
     element: Shape | None = None  # of a sequence
     among: Dim | None = None  # set for the positions that ArgMax or TopK found along an axis
 

@@ -26,6 +26,14 @@ class Unenforced:
 
 
 @dataclass(frozen=True)
+class Stepped:
+    """A Loop with a fixed count reads an axis whose traced size is unknown, up to `end`."""
+
+    length: Size
+    end: int
+
+
+@dataclass(frozen=True)
 class TakenBranch:
     """The branch that an If takes at every size."""
 

@@ -77,7 +77,8 @@ def plan(context: Context) -> Rewrite:
             )
             for owner, index in loop.bounds:
                 stored = analysis.operand(owner, index).value
-                rewrite.edit(owner).operands[index] = shaped_like(count, stored)
+                start = 0 if stored is None else int(stored.item()) - count.traced
+                rewrite.edit(owner).operands[index] = shaped_like(count + start, stored)
     for node, fact in analysis.facts(FullLengths).items():
         _recount(rewrite, analysis, node, fact)
     for node in context.nodes("RandomNormal", "RandomUniform"):

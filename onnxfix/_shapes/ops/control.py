@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from dataclasses import dataclass
+
 import onnx_ir as ir
 
 from onnxfix._shapes.analysis import Origin, Shape, Tensor
 from onnxfix._shapes.facts import TakenBranch, TripCount
 from onnxfix._shapes.registry import rule
 from onnxfix._shapes.site import Site, UnderivableError
-from onnxfix._sizes.algebra import Kind
+from onnxfix._sizes.algebra import Kind, Size
 from onnxfix._sizes.dims import Dim
 
 SQUEEZING = ("Squeeze", "Identity", "Constant")
+LATEST_START = 8  # of a counter whose first steps were taken before the loop
+# Each operand that limits the trips, with the start of the counter that it limits.
+Bounds = dict[tuple[ir.Node, int], int]
 
 
 def _shapes(op: Site, graph: ir.Graph) -> list[Shape | None]:
@@ -98,23 +104,33 @@ def _number(op: Site, value: ir.Value | None) -> float | None:
     return array.item() if array is not None and array.size == 1 else None
 
 
-def _counters(op: Site, body: ir.Graph) -> dict[ir.Value, ir.Value | None]:
-    """The body inputs that count 0, 1, 2..., each with the value that holds its next count."""
-    found: dict[ir.Value, ir.Value | None] = {body.inputs[0]: None}
+@dataclass(frozen=True)
+class _Counter:
+    """A body input that goes up by 1 in each trip."""
+
+    value: ir.Value
+    tested: ir.Value | None  # what a condition compares: its next count, or the trip's number
+    start: int = 0
+
+
+def _counters(op: Site, body: ir.Graph) -> list[_Counter]:
+    found = [_Counter(body.inputs[0], body.inputs[0])]
     for index in range(2, len(body.inputs)):
         following = _strip(body.outputs[index - 1])
         step = following.producer() if following is not None else None
-        if step is None or step.op_type != "Add" or _number(op, op.node.inputs[index]) != 0:
+        start = _number(op, op.node.inputs[index])
+        if step is None or step.op_type != "Add" or start not in range(LATEST_START + 1):
             continue
         operands = [_strip(value) for value in step.inputs]
         if body.inputs[index] in operands and 1 in (_number(op, value) for value in operands):
-            found[body.inputs[index]] = following
+            found.append(_Counter(body.inputs[index], following, int(start or 0)))
     return found
 
 
-def _bounds(op: Site, body: ir.Graph, nexts: list[ir.Value | None]) -> list[tuple[ir.Node, int]]:
-    """Every operand that limits the number of trips, or none if the data can end the loop."""
-    bounds = [(op.node, 0)] if op.has(0) else []
+def _bounds(op: Site, body: ir.Graph, counters: list[_Counter]) -> Bounds:
+    """Return the operands that limit the trips, or none if the data can end the loop."""
+    bounds = {(op.node, 0): 0} if op.has(0) else {}
+    starts = {counter.tested: counter.start for counter in counters}
     tests = [_strip(body.outputs[0])] if op.has(1) else []
     while tests:
         test = tests.pop()
@@ -125,13 +141,13 @@ def _bounds(op: Site, body: ir.Graph, nexts: list[ir.Value | None]) -> list[tupl
             tests += map(_strip, node.inputs)
             continue
         counted = _strip(node.inputs[0]) if node is not None and node.op_type == "Less" else None
-        if node is None or counted is None or counted not in (*nexts, body.inputs[0]):
-            return []
+        if node is None or counted is None or counted not in starts:
+            return {}
         limit = _strip(node.inputs[1])
         index = body.inputs.index(limit) if limit in body.inputs else None
         if index is not None and _strip(body.outputs[index - 1]) is not limit:
-            return []
-        bounds.append((node, 1) if index is None else (op.node, index))
+            return {}
+        bounds[(node, 1) if index is None else (op.node, index)] = starts[counted]
     return bounds
 
 
@@ -140,37 +156,61 @@ def _lets_one_more_pass(bound: tuple[ir.Node, int], body: ir.Graph) -> bool:
     return bound[0].op_type == "Less" and _strip(bound[0].inputs[0]) is body.inputs[0]
 
 
-def _first_tests(op: Site, count: int) -> list[tuple[ir.Node, int]]:
-    """Return the operands with which the condition before the first trip asks `0 < count`."""
+def _first_tests(op: Site, count: int, starts: Collection[int]) -> list[tuple[ir.Node, int]]:
+    """Return the operands with which the condition before the first trip asks `start < end`."""
+    ranges = [[start, start + count] for start in starts]
     found, tests = [], [_strip(op.node.inputs[1])] if op.has(1) else []
     for node in (node for test in tests if test is not None and (node := test.producer())):
         tests += map(_strip, node.inputs) if node.op_type == "And" else ()
-        if node.op_type == "Less" and [_number(op, value) for value in node.inputs] == [0, count]:
+        if node.op_type == "Less" and [_number(op, value) for value in node.inputs] in ranges:
             found.append((node, 1))
     return list(dict.fromkeys(found))
+
+
+def _trips(op: Site, body: ir.Graph, bounds: Bounds) -> Dim:
+    """Return the number of trips, as far as it is known before the body is analysed."""
+    outer = {index: start for (node, index), start in bounds.items() if node is op.node}
+    for index, start in outer.items():
+        if sizes := [size for size in op.entries(index) if size.symbols]:
+            return Dim(sizes[0] - start)
+    numbers = {bound: _number(op, bound[0].inputs[bound[1]]) for bound in bounds}
+    if not numbers or None in numbers.values():
+        return op.unknown()
+    spans = {bound: (number or 0) - bounds[bound] for bound, number in numbers.items()}
+    count = int(min(span + _lets_one_more_pass(bound, body) for bound, span in spans.items()))
+    holders = [bound for bound in bounds if spans[bound] == count]
+    if not holders or not 0 <= count < 2**31 - 1:
+        return op.unknown()
+    trips = op.maybe_baked(count)
+    op.note(TripCount(trips, [*holders, *_first_tests(op, count, {0, *bounds.values()})]))
+    return trips
+
+
+def _trips_from_the_body(op: Site, body: ir.Graph, bounds: Bounds) -> Dim | None:
+    """Return the number of trips where the body's one test reads a size, as in `i < seq`."""
+    if len(bounds) != 1:
+        return None
+    ((bound, start),) = bounds.items()
+    entries = op.analysis.operand(*bound).sizes
+    if entries is None or entries.size != 1 or (end := Size.of(entries.item())).has(Kind.DATA):
+        return None
+    return Dim(end - start + _lets_one_more_pass(bound, body))
 
 
 @rule("Loop")
 def loop(op: Site) -> None:
     body = op.attr("body")
     counters = _counters(op, body)
-    bounds = _bounds(op, body, list(counters.values()))
-    numbers = {bound: _number(op, bound[0].inputs[bound[1]]) for bound in bounds}
-    trips = op.unknown()
-    outer = [index for node, index in bounds if node is op.node]
-    if sizes := [s for index in outer for s in op.entries(index) if s.number is None]:
-        trips = Dim(sizes[0])
-    elif numbers and None not in numbers.values():
-        count = int(min((n or 0) + _lets_one_more_pass(b, body) for b, n in numbers.items()))
-        holders = [bound for bound in bounds if numbers[bound] == count]
-        if holders and count < 2**31 - 1:
-            trips = op.maybe_baked(count)
-            op.note(TripCount(trips, [*holders, *_first_tests(op, count)]))
+    bounds = _bounds(op, body, counters)
+    trips = _trips(op, body, bounds)
     op.analysis.tensors[body.inputs[1]] = Tensor(())
     for counter in counters:
-        op.analysis.tensors[counter] = Tensor((), counts=trips)
+        end = Dim(trips.size + counter.start) if counter.start else trips
+        op.analysis.tensors[counter.value] = Tensor((), counts=end)
     states = list(range(2, len(op.node.inputs)))
     _run_body(op, body, states, 2, 1)
+    if trips.size.has(Kind.DATA):
+        trips = _trips_from_the_body(op, body, bounds) or trips
     for index, shape in list(enumerate(_shapes(op, body)[1:]))[len(states) :]:
         op.results[index] = Tensor(None if shape is None else (trips, *shape))
 

@@ -13,7 +13,7 @@ from onnxfix._rewrite.expr import (
     sizes,
 )
 from onnxfix._shapes.analysis import How, Lane, Origin
-from onnxfix._shapes.facts import Unenforced
+from onnxfix._shapes.facts import Stepped, Unenforced
 from onnxfix._shapes.lift import Lift, Row, shifted
 from onnxfix._shapes.priors import NEAR
 from onnxfix._shapes.registry import lifts, rule
@@ -42,11 +42,7 @@ def _indexed(op: Site, dim: Dim, component: int | None = None) -> None:
     if op.repairing and indices.among is not None and indices.among.traced == dim.traced:
         op.equal(dim, indices.among)
     if indices.counts is not None and (not op.repairing or indices.counts.traced == dim.traced):
-        if indices.counts.size.has(Kind.FREE) and not op.repairing:
-            op.at_least(dim.size, indices.counts.size)
-        elif not dim.static and not indices.counts.size.has(Kind.DATA):
-            op.note(Unenforced())
-            op.equal(dim, indices.counts)
+        _read_by_a_counter(op, dim, indices.counts)
     elif indices.peak is not None:
         op.at_least(dim.size, indices.peak + 1)
     elif indices.sizes is not None and not op.repairing:
@@ -54,6 +50,22 @@ def _indexed(op: Site, dim: Dim, component: int | None = None) -> None:
             op.at_least(dim.size, size + 1)
     elif indices.value is not None and indices.value.size and not op.repairing:
         op.at_least(dim.size, max(int(indices.value.max()) + 1, -int(indices.value.min())))
+
+
+def _read_by_a_counter(op: Site, dim: Dim, end: Dim) -> None:
+    """A loop that counts along an axis is taken to go through all of it.
+
+    Where the file does not show the traced length, that is a guess: it may read 5 steps on purpose.
+    """
+    is_untraced = any(s.kind is Kind.FREE and not s.recorded for s in dim.size.symbols)
+    if not op.repairing and end.size.has(Kind.FREE):
+        op.at_least(dim.size, end.size)
+    elif not op.repairing and is_untraced and end.size.number and not dim.size.has(Kind.DATA):
+        op.at_least(dim.size, end.size)
+        op.note(Stepped(dim.size, end.size.number))
+    elif not dim.static and not end.size.has(Kind.DATA):
+        op.note(Unenforced())
+        op.equal(dim, end)
 
 
 def _settle_cover(op: Site, dim: Dim, component: int | None) -> None:

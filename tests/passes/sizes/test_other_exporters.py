@@ -11,6 +11,7 @@ from tests.helpers import (
     assert_rows,
     codes,
     evidence,
+    feed,
     graph,
     needs_recent,
     operators,
@@ -18,6 +19,35 @@ from tests.helpers import (
     run,
     weights,
 )
+
+
+def loop_after_a_first_step(batch=1, seq=12, *, short=0):
+    body = """steps = Transpose<perm=[1,0,2]>(x)  start = Gather(steps, zero)  go = Less(one, n)
+        k, y, all = Loop("", go, one, start)
+        <body = step (int64 i, bool c, int64 t, float[?,?] h)
+            => (bool more, int64 next, float[?,?] state, float[?,?] kept) {
+                next = Add(t, one)  row = Gather(steps, t)  p = MatMul(h, w)  s = Add(p, row)
+                state = Tanh(s)  kept = Identity(state)  more = Less(next, n) }>"""
+    outputs = f"float[{batch},4] y, float[{seq - short - 1},{batch},4] all"
+    return graph([batch, seq, 4], body, outputs, n=seq - short, zero=0, one=1, w=weights(4, 4))
+
+
+def test_a_while_loop_that_counts_from_one():
+    assert_repaired(loop_after_a_first_step)
+
+
+def test_a_while_loop_from_one_that_stops_early_is_not_run_to_the_end():
+    model = loop_after_a_first_step(short=1)
+    assert refusal(model, shapes={"x": {1: "seq"}}, batch="none")[0].code == "fixed-size"
+
+
+def test_a_fixed_count_along_a_declared_axis_is_a_guess():
+    model, longer = loop_after_a_first_step(), loop_after_a_first_step(seq=20, short=8)
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "seq"
+    report = onnxfix.repair_with_report(model, batch="none")[1]
+    assert codes(report) >= {"baked-size"} and codes(report, "assumed") == {"hidden-trace"}
+    kept = onnxfix.repair(model, batch="none", assume={"hidden-trace": "as-written"})
+    assert_answers(kept, feed(longer), run(longer, feed(longer)))
 
 
 def while_loop(batch=1, seq=12, *, stop="Less(next, n)"):

@@ -11,6 +11,7 @@ from onnxfix._passes.sizes import unrolled_frames
 from onnxfix._passes.sizes.signs.sign import Sign
 from onnxfix._shapes import roles
 from onnxfix._shapes.analysis import How, Origin, ShapeAnalysis, Tensor
+from onnxfix._shapes.facts import Stepped
 from onnxfix._shapes.indices import fixed_picks
 from onnxfix._shapes.priors import NEAR, SMALL
 from onnxfix._sizes.algebra import Kind, Pair, product
@@ -25,6 +26,7 @@ def find(analysis: ShapeAnalysis, required: frozenset[str]) -> Iterator[Sign]:
     yield from _constant_outputs(analysis)
     yield from _frames(analysis)
     yield from _numbered_steps(analysis)
+    yield from _counted_steps(analysis)
     yield from _views(analysis)
     yield from _means(analysis)
 
@@ -97,6 +99,12 @@ def _numbered_steps(analysis: ShapeAnalysis) -> Iterator[Sign]:
         elif len(late) == 1 and (step := max(late)) > SMALL:
             message = f"position {step} of {size} is picked, which may have been the last"
             yield Sign(late[step], size, step + 1, message, sure=False)
+
+
+def _counted_steps(analysis: ShapeAnalysis) -> Iterator[Sign]:
+    for node, fact in analysis.facts(Stepped).items():
+        message = f"a Loop reads {fact.length} up to step {fact.end - 1}, and no later one"
+        yield Sign(node, fact.length, fact.end, message, sure=True)
 
 
 def _views(analysis: ShapeAnalysis) -> Iterator[Sign]:
