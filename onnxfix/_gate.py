@@ -32,8 +32,9 @@ class Display:
 
 def check_all(paths: Sequence[str], options: Options, display: Display) -> int:
     """Check each model, and return the worst exit status."""
-    for name in (name for name in ("html", "also", "triton_config") if getattr(options, name)):
-        raise OptionError(name, "is for one model, and several are to be checked")
+    for name in ("html", "also", "triton_config"):
+        if getattr(options, name):
+            raise OptionError(name, "is for one model, and several are to be checked")
     models = _models(paths)
     outputs = _driver.Outputs(report=None if display.report == "-" else display.report)
     written = outputs.paths([*models, *paths], options, check_only=True)

@@ -64,13 +64,11 @@ def _option(default: Any, *declaration: Any, **more: Any) -> Any:
     return field(default_factory=lambda: copy.copy(default), metadata=metadata)
 
 
-WHAT, DEPLOYMENT, CHECKS, LIMITS, OUTPUT = (
-    "what to repair",
-    "deployment",
-    "checks",
-    "limits",
-    "output",
-)
+WHAT = "what to repair"
+DEPLOYMENT = "deployment"
+CHECKS = "checks"
+LIMITS = "limits"
+OUTPUT = "output"
 
 
 @dataclass(frozen=True)

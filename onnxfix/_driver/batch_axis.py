@@ -27,12 +27,13 @@ def add(model: ir.Model, options: Options) -> list[Finding]:
     model.opset_imports.setdefault("", 13)
     emitter, findings = Emitter(model), []
     batched = any(_has_batch(value, values[0], options) for value in real_inputs(model))
-    for value in [] if batched else list(model.graph.outputs):
-        dims = dims_of(value)
-        if isinstance(value.type, ir.TensorType) and dims is not None and dims[:1] != (1,):
-            new = emitter.node("Unsqueeze", [value], {"axes": [0]}).outputs[0]
-            emitter.take_over(value, new)
-            set_dims(new, (1, *dims))
+    if not batched:
+        for value in list(model.graph.outputs):
+            dims = dims_of(value)
+            if isinstance(value.type, ir.TensorType) and dims is not None and dims[:1] != (1,):
+                new = emitter.node("Unsqueeze", [value], {"axes": [0]}).outputs[0]
+                emitter.take_over(value, new)
+                set_dims(new, (1, *dims))
     for value in values:
         dims, row = dims_of(value) or (), emitter.read_through(value, "Squeeze", {"axes": [0]})
         set_dims(value, (1, *dims))

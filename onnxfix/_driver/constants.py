@@ -23,8 +23,9 @@ SHORT = 8  # entries that a finding spells out
 def read(model: ir.Model, options: Options) -> Options:
     """Return the options with an array for each constant, which a reference is given too."""
     inputs = {value.name or "": value for value in model.graph.inputs}
-    for name in (name for name in options.constants if name not in inputs):
-        raise InputError(f"--const: {unknown('input', name, inputs)}")
+    for name in options.constants:
+        if name not in inputs:
+            raise InputError(f"--const: {unknown('input', name, inputs)}")
     arrays = {name: _array(inputs[name], given) for name, given in options.constants.items()}
     options = replace(options, constants=arrays, stated_constants=options.constants)
     if (reference := options.reference) is not None and arrays:

@@ -57,10 +57,8 @@ class Plan:
         )
         error = kind([*self.refusals, *unwritten(self.fixes)], runs)
         if (analysis := self.analysis) is not None:
-            asked, names = (
-                {g.id: g.axes for g in self.guesses},
-                {f.node: f.id for f in self.refusals},
-            )
+            asked = {g.id: g.axes for g in self.guesses}
+            names = {f.node: f.id for f in self.refusals}
             nodes = (node for node in analysis.nodes if node.name in names)
             error.axes = [asked.get(names[node.name]) or analysis.axes_at(node) for node in nodes]
         return error

@@ -79,11 +79,13 @@ def first_unverified(model: ir.Model) -> str | None:
 
 def vouched(model: ir.Model, request: Request) -> dict[str, int]:
     """Return the axes of `request` for which a model that onnxfix wrote is right only so far."""
-    recorded, found = _recorded_axes(model), {}
+    if not (recorded := _recorded_axes(model)):
+        return {}
+    found = {}
     dims = {value.name: dims_of(value) or () for value in real_inputs(model)}
     spelt = _dim_names(model)
     fixed = [top for name, top in recorded.items() if name not in spelt]
-    for name in request.axes if recorded else ():
+    for name in request.axes:
         places = (dims[value][axis : axis + 1] for value, axis, _ in request.places(name))
         for dim in itertools.chain(*places):
             tops = fixed if isinstance(dim, int) else [recorded.get(str(dim).rpartition("*")[2])]

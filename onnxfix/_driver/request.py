@@ -22,30 +22,10 @@ ANONYMOUS = (None, "", "?", "None", "-1", "*")
 def read_request(model: ir.Model, options: Options) -> Request:
     values = {value.name or "": value for value in real_inputs(model)}
     results = {v.name or "": v for v in model.graph.outputs if v.name not in values}
-    for name in options.shapes:
-        if name in model.graph.initializers and name not in results:
-            raise InputError(f"{name!r} has a stored value, so its shape cannot be changed")
-        if name not in values and name not in results:
-            raise InputError(unknown("input or output", name, [*values, *results]))
+    _check_names(model, options.shapes, [*values, *results])
     axes: dict[str, FreeAxis] = {}
-    inputs: dict[str, tuple[Term, ...] | None] = {}
-    for name, value in values.items():
-        have = dims_of(value)
-        wanted = dims_by_position(name, have, options.shapes.get(name, {}))
-        if have is None and name in options.shapes:
-            have = tuple(None if isinstance(t, Multiple) else t for t in wanted.values())
-        terms: list[Term] = []
-        for position, dim in enumerate(have or ()):
-            terms.append(_term(axes, terms, name, dim, wanted.get(position)))
-        inputs[name] = None if have is None else tuple(terms)
-    spelt = {
-        dim: term
-        for name, value in values.items()
-        for dim, term in zip(dims_of(value) or (), inputs[name] or (), strict=False)
-        if isinstance(dim, str) and dim not in ANONYMOUS and isinstance(term, Multiple)
-    }
-    # Where `--shape` took a name for two axes apart, an output means the one that kept it.
-    spelt |= {name: Multiple(name) for name in axes if name in spelt}
+    inputs = {name: _input(axes, value, options.shapes.get(name)) for name, value in values.items()}
+    spelt = _meanings(values, inputs, axes)
     outputs = {
         name: _output(name, dims_of(value), options.shapes.get(name), spelt, axes)
         for name, value in results.items()
@@ -54,6 +34,46 @@ def read_request(model: ir.Model, options: Options) -> Request:
     request = _with_sums(_with_traced(request, options), options)
     images = {name for name, value in values.items() if is_lone_image(value)}
     return replace(request, batch=_batch(request, options.batch, images))
+
+
+def _check_names(model: ir.Model, asked: Collection[str], known: Collection[str]) -> None:
+    for name in asked:
+        if name not in known and name in model.graph.initializers:
+            raise InputError(f"{name!r} has a stored value, so its shape cannot be changed")
+        if name not in known:
+            raise InputError(unknown("input or output", name, known))
+
+
+def _input(
+    axes: dict[str, FreeAxis], value: ir.Value, spec: ShapeSpec | None
+) -> tuple[Term, ...] | None:
+    """Return what an input is to take, or None if its rank is unknown. It adds to `axes`."""
+    name, have = value.name or "", dims_of(value)
+    wanted = dims_by_position(name, have, {} if spec is None else spec)
+    if have is None and spec is None:
+        return None
+    if have is None:
+        have = tuple(None if isinstance(t, Multiple) else t for t in wanted.values())
+    terms: list[Term] = []
+    for position, dim in enumerate(have):
+        terms.append(_term(axes, terms, name, dim, wanted.get(position)))
+    return tuple(terms)
+
+
+def _meanings(
+    values: Mapping[str, ir.Value],
+    inputs: Mapping[str, tuple[Term, ...] | None],
+    axes: Collection[str],
+) -> dict[str, Multiple]:
+    """Return the axis that each name in the file's inputs has become."""
+    spelt = {
+        dim: term
+        for name, value in values.items()
+        for dim, term in zip(dims_of(value) or (), inputs[name] or (), strict=False)
+        if isinstance(dim, str) and dim not in ANONYMOUS and isinstance(term, Multiple)
+    }
+    # Where `--shape` took a name for two axes apart, an output means the one that kept it.
+    return spelt | {name: Multiple(name) for name in axes if name in spelt}
 
 
 def _output(

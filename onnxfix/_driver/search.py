@@ -124,10 +124,8 @@ class Search:
                 raise
             # One of these answers took away the choice that another makes.
             result = Failure(attempt, loop, not_verified(None, str(error), ""))
-        axes, how = (
-            ", ".join(attempt.request.axes) or "no free axis",
-            strategy.__name__.replace("_", " "),
-        )
+        axes = ", ".join(attempt.request.axes) or "no free axis"
+        how = strategy.__name__.replace("_", " ")
         answers = f" with {pasteable(assume=attempt.answers)}" if attempt.answers else ""
         end = "succeeded" if isinstance(result, Delivery) else f"refused: {result.refusal}"
         self.log.append(f"{axes}, {how}{answers}: {end}")
@@ -165,10 +163,8 @@ class Search:
         attempt = failure.attempt
         if attempt.rank or not self.job.has_truth:
             return
-        given, surveyed = (
-            {**attempt.options.assume, **attempt.answers},
-            attempt.start.survey.guesses,
-        )
+        given = {**attempt.options.assume, **attempt.answers}
+        surveyed = attempt.start.survey.guesses
         asked = [
             g
             for g in failure.loop.guesses[len(attempt.start.loop.guesses) :]

@@ -63,9 +63,10 @@ def _start_checks(delivery: Delivery) -> None:
     free = [
         axis for axis in delivery.grades.axes if axis.name in loop.goal.request.axes and axis.tried
     ]
-    for end in (0, -1) if free else ():
-        assert loop.baseline is not None
-        loop.baseline = loop.baseline.also_at(loop.job, {a.name: a.tried[end] for a in free})
+    if free:
+        for end in (0, -1):
+            assert loop.baseline is not None
+            loop.baseline = loop.baseline.also_at(loop.job, {a.name: a.tried[end] for a in free})
 
 
 def _unzip(delivery: Delivery) -> None:

@@ -144,10 +144,8 @@ def _from_the_best(exports: list[Export], check_only: bool) -> Result:
         ]
         job.examples = [*job.examples, *(example for other in others for example in other.examples)]
         outcome = repair(base.document.model, base.loop, check_only)
-        model, report = (
-            outcome.model,
-            as_diagnosis(outcome.report) if check_only else outcome.report,
-        )
+        model = outcome.model
+        report = as_diagnosis(outcome.report) if check_only else outcome.report
         job.runner.runtime.unload()
         if base is not exports[0]:
             message = f"the repair starts from {base.name}, so the nodes are those of that export"

@@ -187,16 +187,17 @@ def _reads_batch(loop: PassLoop) -> bool:
 def _free(loop: PassLoop, survey: Survey, request: Request) -> Resizing:
     """Free the axes of `request`, which has those of the goal or leaves out the batch."""
     attempt = request, loop.goal.request, loop.goal.options.assume
-    for refusal in (refusal for earlier, refusal in survey.refusals if earlier == attempt):
-        raise refusal
+    for earlier, refusal in survey.refusals:
+        if earlier == attempt:
+            raise refusal
     try:
         loop.run(Stage.PREPARE, request)
         if request.to_free and survey.alternative_sizes:
             _refuse_if_unsure(loop, survey, request)
         before = loop.fork()
         loop.run(Stage.SIZES if request.to_free else Stage.SIZES_WORK, request)
-    except RefusalError as refusal:
-        survey.refusals.append((attempt, refusal))
+    except RefusalError as error:
+        survey.refusals.append((attempt, error))
         raise
 
     def under(answers: Mapping[str, str]) -> ir.Model:
@@ -213,7 +214,9 @@ def _free(loop: PassLoop, survey: Survey, request: Request) -> Resizing:
 def _refuse_if_unsure(loop: PassLoop, survey: Survey, request: Request) -> None:
     """Refuse where other traced sizes fit the file as well, and lead to another repair."""
     plan = loop.plan(SIZE_PASSES, request, repairing=True)
-    for sizes in () if plan.refusals else survey.alternative_sizes:
+    if plan.refusals:
+        return
+    for sizes in survey.alternative_sizes:
         known = {name: size for name, size in sizes.items() if name in request.axes}
         other = loop.plan(SIZE_PASSES, request.with_axes(traced=known), repairing=True)
         if not other.refusals and (differing := set(plan.fixes) ^ set(other.fixes)):

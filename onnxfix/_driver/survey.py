@@ -156,9 +156,9 @@ def _with_signs(loop: PassLoop, request: Request, found: Survey) -> Survey:
     if not declared.independent:
         return found
     choices, named = Choices(options.assume), batch_is_named(request, options)
-    taken, doubted = hidden_trace.read(job.analyse(loop.model, declared), declared, choices, named)
+    taken, suspects = hidden_trace.read(job.analyse(loop.model, declared), declared, choices, named)
     found = _recover(job, loop.model, request, taken) if taken else found
-    disputed = frozenset(sign.output for sign in (*taken, *doubted) if sign.output)
+    disputed = frozenset(sign.output for sign in (*taken, *suspects) if sign.output)
     findings, guesses = tuple(choices.findings.values()), tuple(choices.guesses.values())
     return replace(found, findings=findings, guesses=guesses, disputed=disputed)
 

@@ -103,17 +103,16 @@ def request_for(model: ir.Model, request: Request, name: str) -> Request:
     for value in real_inputs(model):
         terms = request.inputs[value.name or ""] or ()
         for position, (term, dim) in enumerate(zip(terms, dims_of(value) or (), strict=False)):
-            if not isinstance(dim, int):
-                if not isinstance(term, int):
-                    continue
-            elif isinstance(term, int):
-                if dim == term:
-                    continue
-            elif dim % term.factor == 0 and axes[term.name].traced in (None, dim // term.factor):
-                axes[term.name] = replace(
-                    axes[term.name], traced=dim // term.factor, declared=False
-                )
-                continue
-            problem = f"axis {position} of {value.name!r} is {dim} there, which does not fit {term}"
-            raise InputError(f"{name}: {problem}; give that axis a name of its own with --shape")
+            if isinstance(term, int):
+                fits = dim == term
+            elif isinstance(dim, int):
+                size, rest = divmod(dim, term.factor)
+                fits = not rest and axes[term.name].traced in (None, size)
+                axes[term.name] = replace(axes[term.name], traced=size, declared=False)
+            else:
+                fits = True
+            if not fits:
+                where = f"{name}: axis {position} of {value.name!r} is {dim} there"
+                advice = "give that axis a name of its own with --shape"
+                raise InputError(f"{where}, which does not fit {term}; {advice}")
     return replace(request, axes=axes)

@@ -140,13 +140,16 @@ class Matching:
         ours, theirs = self.ours, self.theirs
         if ours.ahead(node, 2) == theirs.ahead(other, 2):
             return False
-        rivals = [*node.successors(), *(use.node for use in (data.uses() if data else ()))]
+        candidates = [*node.successors(), *(use.node for use in (data.uses() if data else ()))]
         for _ in range(DEPTH - 1):
-            rivals += [
-                n for rival in rivals if rival.op_type in DROPPABLE for n in rival.successors()
+            candidates += [
+                n
+                for candidate in candidates
+                if candidate.op_type in DROPPABLE
+                for n in candidate.successors()
             ]
         direct = self.values[data] in other.inputs
-        same = any(ours.ahead(rival, 2) == theirs.ahead(other, 2) for rival in rivals)
+        same = any(ours.ahead(candidate, 2) == theirs.ahead(other, 2) for candidate in candidates)
         return same or (not direct and ours.ahead(node, 1) != theirs.ahead(other, 1))
 
     def _pair(self, node: ir.Node, other: ir.Node) -> None:

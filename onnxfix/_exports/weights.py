@@ -25,7 +25,8 @@ FEW = 16  # entries: so small an operand may be computed from a size, and gets a
 
 def check_weights(matching: Matching, ours: str, theirs: str) -> None:
     """Raise if the exports are not of one model. A size may scale weights, but not change them."""
-    for layer, name, problem in _differences(matching):
+    if (first := next(_differences(matching), None)) is not None:
+        layer, name, problem = first
         where = f"{label(layer)} ({name!r})" if name else label(layer)
         raise InputError(f"{theirs} is not the same model as {ours}: it {problem} at {where}")
 

@@ -143,7 +143,9 @@ def _ambiguous(graph: onnx.GraphProto, before: set[str]) -> set[str]:
     counts = Counter(name for node in graph.node for name in node.output if name)
     repeated = {name for name, count in counts.items() if count > 1}
     found, unread, assigned = set[str](), set[str](), set(before)
-    for node in graph.node if repeated else ():
+    if not repeated:
+        return found
+    for node in graph.node:
         read, written = repeated.intersection(_reads(node)), repeated.intersection(node.output)
         found |= (read - assigned) | (written & (unread - read))
         unread, assigned = (unread - read) | written, assigned | written

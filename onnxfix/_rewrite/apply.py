@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxfix._graphs import key
 from onnxfix._rewrite.edits import Edit, Port, Rewrite
 from onnxfix._rewrite.emit import Emitter, UnreadableSizeError
-from onnxfix._rewrite.expr import Expr, Result, descend
+from onnxfix._rewrite.expr import Expr, OwnOutput, descend
 from onnxfix._rewrite.pattern import rewriter, signature
 from onnxfix._rewrite.tidy import drop_unused
 
@@ -77,7 +77,9 @@ def run_rules(model: ir.Model, rules: Sequence[Any]) -> int:
 
 
 def _apply_edits(emitter: Emitter, edits: dict[str, Edit]) -> None:
-    for name, node in _by_key(emitter.model).items() if edits else ():
+    if not edits:
+        return
+    for name, node in _by_key(emitter.model).items():
         if name in edits:
             graph = node.graph
             assert graph is not None
@@ -90,7 +92,7 @@ def _apply_edits(emitter: Emitter, edits: dict[str, Edit]) -> None:
 def _edited(emitter: Emitter, node: ir.Node, edit: Edit) -> list[ir.Value]:
     name, node.name = node.name, None
     whole = edit.results.get(0) if len(node.outputs) == 1 else None
-    if whole is not None and Result() not in descend(whole):
+    if whole is not None and OwnOutput() not in descend(whole):
         return [emitter.node("Identity", [emitter.emit(whole)], name=name).outputs[0]]
     inputs = dict(enumerate(node.inputs))
     inputs |= {i: None if e is None else emitter.emit(e) for i, e in edit.operands.items()}
@@ -107,7 +109,7 @@ def _edited(emitter: Emitter, node: ir.Node, edit: Edit) -> list[ir.Value]:
     new.doc_string = node.doc_string
     new.metadata_props.update(node.metadata_props)
     emitter.results = new.outputs
-    results = [emitter.emit(edit.results.get(i, Result(i))) for i in range(len(new.outputs))]
+    results = [emitter.emit(edit.results.get(i, OwnOutput(i))) for i in range(len(new.outputs))]
     emitter.results = ()
     return results
 

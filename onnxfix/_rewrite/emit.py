@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnxfix._families import REDUCTIONS
 from onnxfix._graphs import all_values
-from onnxfix._rewrite.expr import Const, Expr, Ref, Result, SizeVector, call, const, descend
+from onnxfix._rewrite.expr import Const, Expr, OwnOutput, Ref, SizeVector, call, const, descend
 from onnxfix._sizes.algebra import Atom, Size, Symbol
 
 NEW_NAMES = "onnxfix_"  # how the name of each added node and value starts
@@ -100,7 +100,7 @@ class Emitter:
             if expr.name not in self.values:  # an earlier pass left it unused, and dropped it
                 raise UnreadableSizeError
             return self.values[expr.name]
-        if isinstance(expr, Result):
+        if isinstance(expr, OwnOutput):
             return self.results[expr.index]
         if isinstance(expr, SizeVector):
             if expr.scalar and expr.items[0].number is not None:
@@ -118,7 +118,7 @@ class Emitter:
             name = expr.name if expr.name not in self._taken else ""
             self._taken.add(name)
             value = self.node(expr.op_type, inputs, dict(expr.attributes), name=name).outputs[0]
-        if not self.results or not any(isinstance(e, Result) for e in descend(expr)):
+        if not self.results or not any(isinstance(e, OwnOutput) for e in descend(expr)):
             self._shared[scope, expr] = value
         return value
 

@@ -20,7 +20,7 @@ class Ref:
 
 
 @dataclass(frozen=True)
-class Result:
+class OwnOutput:
     """An output of the edited node itself."""
 
     index: int = 0
@@ -56,7 +56,7 @@ class Call:
     name: str = ""
 
 
-Expr = Ref | Result | SizeVector | Const | Call
+Expr = Ref | OwnOutput | SizeVector | Const | Call
 
 
 def call(op_type: str, *args: Expr, **attributes: Any) -> Call:
@@ -107,5 +107,6 @@ def arange(size: Size, axis: int = 0, rank: int = 1) -> Expr:
 
 def descend(expr: Expr) -> Iterator[Expr]:
     yield expr
-    for arg in expr.args if isinstance(expr, Call) else ():
-        yield from descend(arg)
+    if isinstance(expr, Call):
+        for arg in expr.args:
+            yield from descend(arg)

@@ -131,7 +131,9 @@ def _one_row_each(analysis: ShapeAnalysis, batch: Symbol, node: ir.Node) -> Cond
     """`h*w == 64`, where an output that is declared as `batch` has `batch*h*w//64`."""
     for value, axis, size in analysis.output_demands():
         found = (analysis.sizes(value) or ())[axis]
-        for atom in found.atoms if size == Size.of(batch) else ():
+        if size != Size.of(batch):
+            continue
+        for atom in found.atoms:
             if isinstance(atom, Pair) and atom.is_floor and found == Size.of(atom):
                 row = atom.left.divide(size)
                 return None if row is None else Condition(row, atom.right, True, node)

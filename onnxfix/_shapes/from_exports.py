@@ -71,7 +71,7 @@ def settle(analysis: ShapeAnalysis, observations: Sequence[Observation]) -> None
 def _isolated(
     analysis: ShapeAnalysis, observation: Observation
 ) -> tuple[Symbol, Size, Series] | None:
-    """The one unknown of a sighting, and a size of it alone, with that size's values."""
+    """Return the one unknown of an observation, and a size of it alone, with that size's values."""
     size, series = analysis.solver.size(observation.size), observation.series
     unknowns = [symbol for symbol in size.symbols if symbol.kind is not Kind.FREE]
     if len(unknowns) != 1 or unknowns[0].kind is not Kind.MAYBE_BAKED:
@@ -126,7 +126,9 @@ def choose(analysis: ShapeAnalysis, node: ir.Node, series: Series, clues: Clues)
     found, confirmed = formulas(series, clues)
     found = differing(found, analysis.solver.conditions()) if len(found) > 1 else found
     if len(found) == 1 and confirmed:
-        choices.keep_rivals(CODE, node, found[0], _rivals(found[0], series, clues.near))
+        choices.keep_alternatives(
+            CODE, node, found[0], _other_formulas(found[0], series, clues.near)
+        )
         return found[0]
     options = {str(formula): formula for formula in found[:4]}
     agreements = [Condition(found[0], other, True, node) for other in found[1:]]
@@ -150,7 +152,7 @@ def choose(analysis: ShapeAnalysis, node: ir.Node, series: Series, clues: Clues)
     return options[choice]
 
 
-def _rivals(formula: Size, series: Series, near: Size | None) -> list[Size]:
+def _other_formulas(formula: Size, series: Series, near: Size | None) -> list[Size]:
     """Return the roundings that fit as well: at odd lengths only, `seq - 1` may be `seq//2*2`."""
     found = list(other_roundings(formula))
     if near is not None and (formula - near).number:

@@ -165,12 +165,14 @@ class Choices:
         rare = {str(size): size for size in sizes if size not in guess.readings.values()}
         self.guesses[name] = replace(guess, readings={**rare, **guess.readings})
 
-    def keep_rivals(self, code: str, node: ir.Node, taken: Size, rivals: Sequence[Size]) -> None:
+    def keep_alternatives(
+        self, code: str, node: ir.Node, taken: Size, others: Sequence[Size]
+    ) -> None:
         """Record, without a question, that the exports fit rarer formulas than `taken` too."""
-        if rivals:
-            readings = {str(size): size for size in (taken, *rivals)}
-            guess = Guess(code, node, readings, str(taken), axes=axes_of(rivals), is_fitted=True)
-            self.guesses[_question_id(node, f"{rivals[0]} for {taken}")] = guess
+        if others:
+            readings = {str(size): size for size in (taken, *others)}
+            guess = Guess(code, node, readings, str(taken), axes=axes_of(others), is_fitted=True)
+            self.guesses[_question_id(node, f"{others[0]} for {taken}")] = guess
 
     def mark_as_fitted(self, node: ir.Node, topic: str) -> None:
         name = _question_id(node, topic)

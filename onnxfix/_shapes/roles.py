@@ -159,7 +159,9 @@ def _length_operands(analysis: ShapeAnalysis) -> Iterator[tuple[ir.Node, int, Si
     for node, fact in analysis.facts(Lengths).items():
         yield node, fact.index, fact.dim.size
     for node in analysis.nodes:
-        for index in (0, 1) if node.op_type in ORDERINGS else ():
+        if node.op_type not in ORDERINGS:
+            continue
+        for index in (0, 1):
             ramp = analysis.operand(node, 1 - index)
             if (
                 ramp.origin is Origin.DATA
@@ -209,7 +211,9 @@ def first_merging_reshape(analysis: ShapeAnalysis, symbol: Symbol) -> ir.Node | 
     size, own = analysis.solver.size, Size.of(symbol)
     crossing = {across.node for across in mixing(analysis, symbol) if size(across.dim.size) != own}
     read = {value for node in crossing for value in node.inputs}
-    for (node, _), operand in analysis.operands.items() if crossing else ():
+    if not crossing:
+        return None
+    for (node, _), operand in analysis.operands.items():
         if node.op_type != "Reshape" or -1 not in operand.stored:
             continue
         old, new = (analysis.sizes(value) or () for value in (node.inputs[0], node.outputs[0]))
@@ -325,7 +329,8 @@ def last_states(analysis: ShapeAnalysis) -> set[ir.Value]:
     """Return the values that hold the last state of a recurrence, moved or joined but unchanged."""
     cells = (node for node in analysis.nodes if node.op_type in RECURRENT)
     states = {value for cell in cells for value in cell.outputs}
-    for node in analysis.nodes if states else ():
-        if node.op_type in (*CARRIERS, "Concat") and states.intersection(node.inputs):
-            states.update(node.outputs)
+    if states:
+        for node in analysis.nodes:
+            if node.op_type in (*CARRIERS, "Concat") and states.intersection(node.inputs):
+                states.update(node.outputs)
     return states

@@ -218,10 +218,11 @@ class Size:
         if (quotient := self.divide(other)) is not None:
             return quotient
         if not other.number:
-            for atom in other.terms[0][0] if other.terms else ():
-                top, bottom = self.divide(Size.of(atom)), other.divide(Size.of(atom))
-                if top is not None and bottom is not None:
-                    return top // bottom
+            if other.terms:
+                for atom in other.terms[0][0]:
+                    top, bottom = self.divide(Size.of(atom)), other.divide(Size.of(atom))
+                    if top is not None and bottom is not None:
+                        return top // bottom
             return Size.of(Pair(True, self, other))
         if other.number < 0:
             return -self // -other

@@ -1,7 +1,7 @@
 """Find the formula for a whole number, given its value at the sizes of several exports.
 
 The simplest formulas come first. Among many roundings one will fit two or three numbers by chance,
-so an unusual formula needs a third export, and is given together with all its rivals.
+so an unusual formula needs a third export, and is given together with all others that fit.
 """
 
 from __future__ import annotations
@@ -121,8 +121,9 @@ class _Fitter:
         yield from self._multiple(size)
         if np.array_equal(np.minimum(self._values(size), self.wanted.max()), self.wanted):
             yield minimum(size, int(self.wanted.max()))
-        for other in self.terms if size in self.near else ():
-            yield from filter(self.series.is_given_by, (size - other, size + other))
+        if size in self.near:
+            for other in self.terms:
+                yield from filter(self.series.is_given_by, (size - other, size + other))
 
     def _roundings(
         self, size: Size, divisors: Collection[int], shifted: bool = False

@@ -1,4 +1,4 @@
-"""Compare inner tensors, to find the node where two models part ways or where rows meet."""
+"""Compare inner tensors, to find the node where two models differ or where samples mix."""
 
 from __future__ import annotations
 
@@ -59,12 +59,12 @@ def first_divergence(
     return None
 
 
-def first_meeting(
+def first_mixing(
     runner: Runner, analysis: ShapeAnalysis, feed: Feed, changed: Sequence[Feed]
 ) -> ir.Node | None:
     """The first node with an element that moves in each of the `changed` feeds.
 
-    Each of those changes other rows of `feed`. This shows rows meeting before a threshold further
+    Each of those changes other rows of `feed`. This shows that they mix before a threshold further
     on can hide it, as in `x / max(peak, 10)`.
     """
     tensors = ((v, analysis.tensors[v]) for node in analysis.model.graph for v in node.outputs[:1])

@@ -93,10 +93,8 @@ def _compare(validation: Validation) -> list[Comparison]:
 
 def _check_wishes(job: Job, candidate: Candidate, limits: Mapping[str, Limits]) -> None:
     """Refuse a pinned size or a range that the model's limits rule out."""
-    conditions, symbols = (
-        candidate.analysis.solver.conditions(),
-        candidate.analysis.reading.binding.symbols,
-    )
+    conditions = candidate.analysis.solver.conditions()
+    symbols = candidate.analysis.reading.binding.symbols
     for name, axis in candidate.request.independent.items():
         own, ends = limits[name], filter(None, job.options.ranges.get(name, ()))
         wrong = [size for size in ends if not own.min - own.multiple_of < size <= (own.max or size)]

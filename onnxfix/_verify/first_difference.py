@@ -19,17 +19,17 @@ SAMPLED = 1 << 12  # elements that are kept of each
 
 
 @dataclass(frozen=True)
-class Sample:
+class Excerpt:
     """Evenly spaced elements of a tensor."""
 
     shape: tuple[int, ...]
     elements: np.ndarray
 
 
-Samples = Mapping[str, Sample]
+Excerpts = Mapping[str, Excerpt]
 
 
-def samples_of(runner: Runner, model: ir.Model, feed: Feed) -> Samples:
+def excerpts_of(runner: Runner, model: ir.Model, feed: Feed) -> Excerpts:
     """Return a sample of each value in the main graph that the inputs reach."""
     reached = downstream(model, real_inputs(model))
     names = [v.name for node in model.graph for v in node.outputs if v.name and v in reached]
@@ -41,12 +41,12 @@ def samples_of(runner: Runner, model: ir.Model, feed: Feed) -> Samples:
                 some, runner.run(runner.exposing(model, some), feed), strict=True
             ):
                 if isinstance(array, np.ndarray):
-                    found[name] = Sample(array.shape, array.flat[:: array.size // SAMPLED | 1])
+                    found[name] = Excerpt(array.shape, array.flat[:: array.size // SAMPLED | 1])
     return found
 
 
 def first_node(
-    model: ir.Model, outputs: Collection[str], own: Samples, other: Samples, tolerance: Tolerance
+    model: ir.Model, outputs: Collection[str], own: Excerpts, other: Excerpts, tolerance: Tolerance
 ) -> ir.Node | None:
     """Return the first node of `model` from which a difference runs on to one of `outputs`.
 
@@ -56,8 +56,8 @@ def first_node(
     """
 
     def is_matched(name: str) -> bool:
-        rivals = [other[name]] if name in other else other.values()
-        alike = (sample for sample in rivals if sample.shape == own[name].shape)
+        candidates = [other[name]] if name in other else other.values()
+        alike = (excerpt for excerpt in candidates if excerpt.shape == own[name].shape)
         return any(not tolerance.difference(s.elements, own[name].elements) for s in alike)
 
     pending = [value for value in model.graph.outputs if value.name in outputs]
@@ -76,5 +76,6 @@ def first_node(
 
 def _operands(value: ir.Value) -> Iterator[ir.Value]:
     source = value.producer()
-    for node in with_bodies(source) if source else ():
-        yield from filter(None, node.inputs)
+    if source:
+        for node in with_bodies(source):
+            yield from filter(None, node.inputs)

@@ -17,7 +17,7 @@ from onnxfix._shapes.baked_axes import pins_of
 from onnxfix._shapes.guesses import UNKNOWN, Guess, Prior
 from onnxfix._sizes.limits import holds
 from onnxfix._verify.alternatives import Alternative, Judge, alternatives_of
-from onnxfix._verify.evidence import Comparison, Demands, OracleKind, grade
+from onnxfix._verify.evidence import Comparison, OracleKind, Requirements, grade
 from onnxfix._verify.failures import not_verified
 from onnxfix._verify.oracles import truth
 from onnxfix._verify.probes import Sizes
@@ -37,7 +37,7 @@ def graded(
         if axis.batch and validation.candidate.needs_rows and first.reason:
             raise validation.refusal(None, {}, f"the samples could not be checked: {first.reason}")
         # The original's own samples verify a batch in whichever layout the guesses gave it.
-        by_rows = any(c.answer is OracleKind.ROWS and c.discriminating for c in comparisons)
+        by_rows = any(c.oracle is OracleKind.ROWS and c.discriminating for c in comparisons)
         others[axis.name] = [] if axis.batch and by_rows and not first.reason else list(asked)
         free = validation.request.axes[axis.name]
         if not first.reason and (free.needs_work or not free.pin):
@@ -61,9 +61,9 @@ def _by_comparisons(validation: Validation, axis: Axis, comparisons: list[Compar
             else "onnxfix wrote this model, and had not verified it that far"
         )
         comparisons = [
-            c for c in comparisons if c.answer is OracleKind.TRUE or c.sizes.get(name, 0) <= vouched
+            c for c in comparisons if c.oracle is OracleKind.TRUE or c.sizes.get(name, 0) <= vouched
         ]
-    demands = Demands(
+    required = Requirements(
         validation.data_outputs,
         None
         if free.traced is None
@@ -80,7 +80,7 @@ def _by_comparisons(validation: Validation, axis: Axis, comparisons: list[Compar
     untried = tuple(sorted(validation.untried[name]))
     axis = grade(
         replace(axis, limits=validation.limits[name], tried=tried, untried=untried),
-        demands,
+        required,
         comparisons,
     )
     quantizer = (

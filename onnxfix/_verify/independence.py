@@ -13,7 +13,7 @@ from onnxfix._shapes import roles
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.request import Request
 from onnxfix._verify.baseline import BaselineRun
-from onnxfix._verify.diverge import first_meeting
+from onnxfix._verify.diverge import first_mixing
 from onnxfix._verify.failures import cannot_run
 from onnxfix._verify.feeds import amplified, signals
 from onnxfix._verify.job import Job
@@ -34,7 +34,7 @@ def output_axes(
     if node is None and baseline is not None:
         rows = Rows(job.runner, baseline.staged, batch.traced, request.batch_axes)
         try:
-            node = _meeting(job, baseline, request, rows)
+            node = _first_mixing_node(job, baseline, request, rows)
             axes = None if node else rows.output_axes(baseline.feed)
         except RunError as error:
             if not error.is_verdict:
@@ -49,7 +49,9 @@ def output_axes(
     return axes
 
 
-def _meeting(job: Job, baseline: BaselineRun, request: Request, rows: Rows) -> ir.Node | None:
+def _first_mixing_node(
+    job: Job, baseline: BaselineRun, request: Request, rows: Rows
+) -> ir.Node | None:
     analysis = job.analyse(baseline.staged.model, request.fixing(request.sizes))
     if job.sampler is None or any(node.op_type in DYNAMIC_QUANTIZERS for node in analysis.nodes):
         return None
@@ -60,6 +62,6 @@ def _meeting(job: Job, baseline: BaselineRun, request: Request, rows: Rows) -> i
         for bit in range((group - 1).bit_length()):  # any two rows differ in some bit
             halves = ([r + group * (r >> bit & 1 == side) for r in range(group)] for side in (0, 1))
             changed = [rows.pick(both, 2 * group, half) for half in halves]
-            if (node := first_meeting(job.runner, analysis, baseline.feed, changed)) is not None:
+            if (node := first_mixing(job.runner, analysis, baseline.feed, changed)) is not None:
                 return node
     return None

@@ -86,9 +86,10 @@ def _first_that_runs(validation: Validation, sizes: Sizes, feed: Feed | None = N
             feed = validation.baseline.feed if same_feed(made, validation.baseline.feed) else made
         return Run(sizes, feed, validation.run(feed))
     except RunError as error:
-        for make in validation.real_feeds() if error.kind == "run" else ():
-            with contextlib.suppress(RunError):
-                return Run(sizes, feed := make(sizes), validation.run(feed))
+        if error.kind == "run":
+            for make in validation.real_feeds():
+                with contextlib.suppress(RunError):
+                    return Run(sizes, feed := make(sizes), validation.run(feed))
         raise
 
 
@@ -279,11 +280,8 @@ def _met_table_limit(
             continue
         most = longer[fitting - 1]
         note = limit_note(node, f"a table of positions ends at {name}={most}")
-        if (
-            validation.job.options.ranges.get(name, (1, None))[1]
-            or validation.request.axes[name].pin
-            or 0
-        ) > most:
+        _, top = validation.job.options.ranges.get(name, (1, None))
+        if (top or validation.request.axes[name].pin or 0) > most:
             raise outside_limits(node, f"{name} cannot be above {most}: {note.message}")
         if not validation.candidate.as_it_came:
             raise LimitFoundError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -110,20 +110,29 @@ def first_source(job: Job, baseline: BaselineRun) -> ir.Node | None:
         return last_node(model)
     values = {node.outputs[0]: result for node, result in zip(nodes, results, strict=True)}
     has_nan = any(np.isnan(out[bad]).any() for out in outputs if (bad := bad_entries(out)).any())
-    first = None
-    pending = [
-        v for v, out in zip(model.graph.outputs, outputs, strict=True) if _is_bad(out, has_nan)
-    ]
-    for value in pending:  # back from the outputs, so that a NaN which a Where drops is passed over
-        node = value.producer()
-        operands = [v for inner in with_bodies(node) for v in inner.inputs if v] if node else []
-        causes = [v for v in operands if _is_bad(values.get(v), has_nan)]
+    ends = [v for v, out in zip(model.graph.outputs, outputs, strict=True) if _is_bad(out, has_nan)]
+    sources = set(_sources(ends, values, only_nan=has_nan))
+    return next((node for node in model.graph if node in sources), None)
+
+
+def _sources(
+    ends: Sequence[ir.Value], values: Mapping[ir.Value, Any], *, only_nan: bool
+) -> Iterator[ir.Node]:
+    """Yield the nodes that make such a number out of finite ones.
+
+    The search goes back from the outputs, so that a NaN which a Where drops is passed over.
+    """
+    pending = list(ends)
+    for value in pending:
+        if (node := value.producer()) is None:
+            continue
+        operands = [v for inner in with_bodies(node) for v in inner.inputs if v]
+        causes = [v for v in operands if _is_bad(values.get(v), only_nan)]
         pending += [v for v in causes if v not in pending]
-        is_stored = node is None or node.op_type in ("Constant", "ConstantOfShape")
-        is_stored = is_stored or any(_is_bad(_stored(v), has_nan) for v in operands)
-        if node is not None and not causes and (has_nan or not is_stored):
-            first = node if first is None or nodes.index(node) < nodes.index(first) else first
-    return first
+        is_stored = node.op_type in ("Constant", "ConstantOfShape")
+        is_stored = is_stored or any(_is_bad(_stored(v), only_nan) for v in operands)
+        if not causes and (only_nan or not is_stored):
+            yield node
 
 
 def _stored(value: ir.Value) -> np.ndarray | None:

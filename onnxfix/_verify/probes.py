@@ -93,14 +93,15 @@ class Prober:
         """A batch of 1 and larger ones, each length shorter and longer, and the fixed sizes."""
         traced = self.request.sizes
         found = [self.with_rows(traced, 1), self.with_rows(traced, 3)]
-        for turn, count in ((0, 2), (1, 1)) if self.lengths else ():
-            sizes = traced
-            for k, name in enumerate(self.lengths):
-                size, step = self.start[name], self.limits[name].multiple_of
-                change = max(min(size * 3 // 10, 100 + size // 50), step, 2)
-                target = max(size + (change if (k + turn) % 2 else -change), 2)
-                sizes = self.near(sizes, name, target)
-            found.append(self.with_rows(sizes, count))
+        if self.lengths:
+            for turn, count in ((0, 2), (1, 1)):
+                sizes = traced
+                for k, name in enumerate(self.lengths):
+                    size, step = self.start[name], self.limits[name].multiple_of
+                    change = max(min(size * 3 // 10, 100 + size // 50), step, 2)
+                    target = max(size + (change if (k + turn) % 2 else -change), 2)
+                    sizes = self.near(sizes, name, target)
+                found.append(self.with_rows(sizes, count))
         found += self._other_remainders(found)
         pins = {name: axis.pin for name, axis in self.request.independent.items() if axis.pin}
         found += [traced | pins] if pins else []

@@ -47,7 +47,7 @@ class Rows:
         found = {}
         for index, (name, got) in enumerate(zip(self.staged.names, together, strict=True)):
             tolerance = self.runner.tolerance.of(name)
-            parts = [Part(answer[index], self.group) for answer in answers]
+            parts = [SampleOutput(answer[index], self.group) for answer in answers]
             fits = [
                 axis
                 for axis, size in enumerate(got.shape if isinstance(got, np.ndarray) else ())
@@ -63,7 +63,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Part:
+class SampleOutput:
     """The answer for one row: that at `position` of an output for `group` rows."""
 
     output: Any
@@ -92,7 +92,11 @@ def as_row(want: Any, got: Any) -> Any:
 
 
 def mismatch(
-    got: Any, parts: Sequence[Part], order: Sequence[int], axis: int | None, tolerance: Tolerance
+    got: Any,
+    parts: Sequence[SampleOutput],
+    order: Sequence[int],
+    axis: int | None,
+    tolerance: Tolerance,
 ) -> Difference | None:
     """How `got` differs from the `parts`, joined in `order` along `axis`.
 
@@ -110,7 +114,7 @@ def mismatch(
     return first or Difference("the samples' outputs differ in shape")
 
 
-def _joined(parts: Sequence[Part], order: Sequence[int], axis: int) -> Iterator[Any]:
+def _joined(parts: Sequence[SampleOutput], order: Sequence[int], axis: int) -> Iterator[Any]:
     """Each way to join the rows."""
     outputs, group = [part.output for part in parts], parts[0].group
     if isinstance(outputs[0], list):

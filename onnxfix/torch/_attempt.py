@@ -16,7 +16,7 @@ from onnxfix._report import Report
 from onnxfix._results import Axis, Finding
 from onnxfix._verify.failures import not_verified
 from onnxfix.torch._exporters import Draft
-from onnxfix.torch._goal import Goal
+from onnxfix.torch._goal import DynamicAxes
 from onnxfix.torch._reference import feed_of, filled
 from onnxfix.torch._rules import DimRule
 from onnxfix.torch._settings import Settings
@@ -27,7 +27,7 @@ NARROWER = "narrower-than-module"
 
 
 @dataclass(frozen=True)
-class Result:
+class CheckedExport:
     """A model that agrees with the module."""
 
     model: ir.Model
@@ -41,16 +41,16 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class ExportAttempt:
     """One draft, and any that were made at other sizes."""
 
-    goal: Goal
+    goal: DynamicAxes
     drafts: Sequence[Draft]
     trials: Trials
     settings: Settings
     progress: _driver.Progress
 
-    def result(self) -> Result:
+    def result(self) -> CheckedExport:
         """Raises `RefusalError` unless every axis was compared at a new size."""
         goal, draft = self.goal, self.drafts[0]
         frozen = goal.declare(draft)[1]
@@ -65,7 +65,7 @@ class Attempt:
         found = (_reworded(f) for f in report.findings if f.code != "other-export")
         own = (*draft.notes, *frozen, *found)
         report = replace(report, findings=(*own, *goal.notes, *self.trials.notes()), axes=axes)
-        return Result(
+        return CheckedExport(
             model, replace(report, outcome="repaired") if report.faults else report, draft
         )
 

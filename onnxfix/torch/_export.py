@@ -27,7 +27,7 @@ from onnxfix._report import RepairError, Report
 from onnxfix.torch import _saving
 from onnxfix.torch._arguments import Arguments, positional, split
 from onnxfix.torch._exporters import DynamoExporter, Exporter, ScriptExporter, torch_export
-from onnxfix.torch._goal import Goal
+from onnxfix.torch._goal import DynamicAxes
 from onnxfix.torch._program import repair_program
 from onnxfix.torch._reference import Reference
 from onnxfix.torch._reports import publish
@@ -126,7 +126,7 @@ def _export_module(exporter: Exporter, f: Any, settings: Settings) -> ONNXProgra
     reference = Reference(exporter.module, exporter.snapshot, training)
     try:
         with spinner(options.get("verbose") is not False) as show:
-            goal = Goal.of(draft, exporter.rules(draft), reference)
+            goal = DynamicAxes.of(draft, exporter.rules(draft), reference)
             result = deliver(exporter, goal, draft, settings, settings.clock(show))
     except RefusalError as refusal:
         report = Report("refused", unwritten(refusal.findings), passes=refusal.passes)

@@ -33,7 +33,7 @@ def _ones(sizes: Sizes) -> int:
 
 
 @dataclass(frozen=True)
-class Goal:
+class DynamicAxes:
     """Every rule here has a name."""
 
     example: Arguments
@@ -42,7 +42,7 @@ class Goal:
     notes: tuple[Finding, ...] = ()
 
     @classmethod
-    def of(cls, draft: Draft, rules: Mapping[Place, DimRule], reference: Reference) -> Goal:
+    def of(cls, draft: Draft, rules: Mapping[Place, DimRule], reference: Reference) -> DynamicAxes:
         """Name the unnamed axes, and leave out each `Dim.AUTO` that the module fixes."""
         values = {value.name: value for value in draft.model.graph.inputs}
         inputs = {leaf: values[name] for name, leaf in draft.inputs.items()}
@@ -165,7 +165,7 @@ class Goal:
         )
         return list(dict.fromkeys([(name,), aligned, twins, *itertools.islice(sums, MOST_SUMS)]))
 
-    def tied(self) -> Goal:
+    def tied(self) -> DynamicAxes:
         """The goal with one name for each set of axes that the module takes only as equals."""
         start = self.plain_sizes()
         names: dict[str | None, str] = {}

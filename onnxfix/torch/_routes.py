@@ -15,7 +15,7 @@ from onnxfix._findings import RefusalError
 from onnxfix._results import Finding, listed
 from onnxfix._verify.failures import out_of_time
 from onnxfix.torch._arguments import Arguments
-from onnxfix.torch._attempt import Attempt, Result
+from onnxfix.torch._attempt import CheckedExport, ExportAttempt
 from onnxfix.torch._exporters import (
     Draft,
     DynamoExporter,
@@ -23,7 +23,7 @@ from onnxfix.torch._exporters import (
     ScriptExporter,
     first_line,
 )
-from onnxfix.torch._goal import Goal, Sizes, spell
+from onnxfix.torch._goal import DynamicAxes, Sizes, spell
 from onnxfix.torch._settings import Settings
 from onnxfix.torch._trials import Trials
 
@@ -65,17 +65,17 @@ def _other_exports(exporter: Exporter) -> Iterator[tuple[str, Callable[[], Any]]
 
 
 def deliver(
-    exporter: Exporter, goal: Goal, first: Draft, settings: Settings, progress: Progress
-) -> Result:
+    exporter: Exporter, goal: DynamicAxes, first: Draft, settings: Settings, progress: Progress
+) -> CheckedExport:
     """The first repair that agrees with the module. A refusal is that of the first draft."""
     refusals: list[RefusalError] = []
-    narrow: list[Result] = []
+    narrow: list[CheckedExport] = []
     remarks: list[Finding] = []
     trials = Trials.of(goal, first, [exporter.read(example) for example in settings.examples])
     try:
         for aim, drafts in _drafts(exporter, goal, first, progress):
             try:
-                result = Attempt(aim, drafts, trials, settings, progress).result()
+                result = ExportAttempt(aim, drafts, trials, settings, progress).result()
             except RefusalError as refusal:
                 logger.debug("this draft is refused: %s", refusal)
                 refusals.append(refusal)
@@ -92,7 +92,9 @@ def deliver(
         refusals.insert(0, out_of_time(settings.max_seconds, str(step), "max_seconds"))
     if trials.tried and not narrow:  # the graph is right only as far as torch's assumptions hold
         with contextlib.suppress(RefusalError, OutOfTimeError):
-            narrow.append(Attempt(goal, [first], trials.guarded(), settings, progress).result())
+            narrow.append(
+                ExportAttempt(goal, [first], trials.guarded(), settings, progress).result()
+            )
     if narrow:
         logger.warning("the model takes fewer sizes than the module:\n%s", narrow[0].report)
         return narrow[0]
@@ -101,8 +103,8 @@ def deliver(
 
 
 def _drafts(
-    exporter: Exporter, goal: Goal, first: Draft, progress: Progress
-) -> Iterator[tuple[Goal, list[Draft]]]:
+    exporter: Exporter, goal: DynamicAxes, first: Draft, progress: Progress
+) -> Iterator[tuple[DynamicAxes, list[Draft]]]:
     """The export as it came; one from a plainer example; and several, at different sizes."""
     yield goal, [first]
     if not goal.rules:
@@ -146,7 +148,7 @@ def _noted(draft: Draft, first: Draft, where: str) -> Draft:
     return replace(draft, notes=tuple(dict.fromkeys([*first.notes, *draft.notes, note])))
 
 
-def _other_sizes(goal: Goal, start: Sizes) -> list[Sizes]:
+def _other_sizes(goal: DynamicAxes, start: Sizes) -> list[Sizes]:
     """Each axis moved by itself, to see what follows it, and then all at once, to confirm that."""
     found, last = [], start
     for name in start:

@@ -39,8 +39,9 @@ class Settings:
         allowed = [name for name in DECLARED if name not in DERIVED + FOR_A_FILE]
         if not isinstance(self.repair, Mapping):
             raise InputError("repair must be a dict of the options of onnxfix.repair")
-        for name in (name for name in self.repair if name not in allowed):
-            raise InputError(f"repair: {unknown('option for an export', name, allowed)}")
+        for name in self.repair:
+            if name not in allowed:
+                raise InputError(f"repair: {unknown('option for an export', name, allowed)}")
         if not isinstance(self.examples, list | tuple):
             raise InputError("examples must be a list, with each example in the form of args")
         if not isinstance(self.max_seconds, int | float) or not self.max_seconds > 0:

@@ -22,7 +22,7 @@ from onnxfix._verify.failures import not_verified
 from onnxfix.torch._arguments import Arguments
 from onnxfix.torch._assumptions import allows, assumed_by, breaking_values, holds
 from onnxfix.torch._exporters import Draft, first_line
-from onnxfix.torch._goal import Goal
+from onnxfix.torch._goal import DynamicAxes
 from onnxfix.torch._reference import Inputs
 from onnxfix.torch._rules import DimRule
 
@@ -41,7 +41,7 @@ class Trials:
     asked: list[Guard]  # the ends of the spec's own ranges, which are among the guards
 
     @classmethod
-    def of(cls, goal: Goal, first: Draft, examples: Sequence[Arguments]) -> Trials:
+    def of(cls, goal: DynamicAxes, first: Draft, examples: Sequence[Arguments]) -> Trials:
         answered = list(_trials(goal, first))
         guards, tried, asked = [], [], []
         for guard in _assumptions(goal, first):
@@ -79,7 +79,7 @@ class Trials:
             yield Finding("untried-guard", None, "note", message, advice=advice)
 
 
-def _trials(goal: Goal, draft: Draft) -> Iterator[Trial]:
+def _trials(goal: DynamicAxes, draft: Draft) -> Iterator[Trial]:
     example = goal.sizes
     try:
         expected = goal.reference.run(goal.example)
@@ -97,42 +97,43 @@ def _trials(goal: Goal, draft: Draft) -> Iterator[Trial]:
                 yield from _first_answered(goal, _near(goal, name, target))
     for leaf in draft.inputs.values():
         number = goal.example.leaves[leaf]
-        for other in (number - 1, 2 * number + 1) if type(number) is int else ():
-            yield from _first_answered(goal, [goal.example.replacing({leaf: other})])
+        if type(number) is int:
+            for other in (number - 1, 2 * number + 1):
+                yield from _first_answered(goal, [goal.example.replacing({leaf: other})])
 
 
-def _near(goal: Goal, name: str, target: int) -> Iterator[Arguments]:
+def _near(goal: DynamicAxes, name: str, target: int) -> Iterator[Arguments]:
     moves = goal.moves(goal.sizes, name, goal.near(name, target))
     return (goal.at(sizes, fresh=True) for sizes in moves)
 
 
-def _first_answered(goal: Goal, options: Iterable[Arguments]) -> Iterator[Trial]:
+def _first_answered(goal: DynamicAxes, options: Iterable[Arguments]) -> Iterator[Trial]:
     for arguments in options:
         if (want := goal.reference.answer(arguments)) is not None:
             yield arguments, want
             return
 
 
-def _is_affordable(goal: Goal, name: str, size: int) -> bool:
+def _is_affordable(goal: DynamicAxes, name: str, size: int) -> bool:
     shapes = goal.shapes(goal.sizes | {name: size}).values()
     small = size <= LONGEST and sum(map(math.prod, shapes)) <= MOST_ELEMENTS
     return small or size <= GROWTH * goal.sizes[name]
 
 
-def _assumptions(goal: Goal, draft: Draft) -> list[Guard]:
+def _assumptions(goal: DynamicAxes, draft: Draft) -> list[Guard]:
     if draft.program is None or draft.program.exported_program is None:
         return []
     names = {value.name or "": dims_of(value) for value in goal.declare(draft)[0].graph.inputs}
     return assumed_by(draft.program.exported_program, draft.inputs, names)
 
 
-def _rule(goal: Goal, draft: Draft, symbol: Symbol) -> DimRule | None:
+def _rule(goal: DynamicAxes, draft: Draft, symbol: Symbol) -> DimRule | None:
     source = symbol.source
     assert source is not None
     return goal.rules.get((draft.inputs[source.value], source.index)) if source.of_shape else None
 
 
-def _ends_a_range(goal: Goal, draft: Draft, guard: Guard) -> bool:
+def _ends_a_range(goal: DynamicAxes, draft: Draft, guard: Guard) -> bool:
     """Whether the guard only repeats the `min` or the `max` of a `Dim`."""
     for side, bound in ((guard.left, guard.right), (guard.right, guard.left)):
         if side.symbol and (rule := _rule(goal, draft, side.symbol)):
@@ -141,7 +142,7 @@ def _ends_a_range(goal: Goal, draft: Draft, guard: Guard) -> bool:
     return False
 
 
-def _trials_beyond(goal: Goal, draft: Draft, guard: Guard) -> list[Trial] | None:
+def _trials_beyond(goal: DynamicAxes, draft: Draft, guard: Guard) -> list[Trial] | None:
     """Return the module's answers where the guard fails, or None if they cannot clear it.
 
     They cannot if the size is too large to try, or if above a bound the module calls other
@@ -155,10 +156,8 @@ def _trials_beyond(goal: Goal, draft: Draft, guard: Guard) -> list[Trial] | None
         elif (rule := _rule(goal, draft, symbol)) is None:
             continue
         else:
-            name, root = (
-                rule.name or "",
-                rule.root(value + (rule.scale - 1) * (value > symbol.traced)),
-            )
+            name = rule.name or ""
+            root = rule.root(value + (rule.scale - 1) * (value > symbol.traced))
             if not goal.allows(goal.with_sums(goal.sizes | {name: root})):
                 continue
             if not _is_affordable(goal, name, root):

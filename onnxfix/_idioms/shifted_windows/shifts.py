@@ -28,9 +28,10 @@ def shifts(analysis: ShapeAnalysis) -> Iterator[Shift]:
         shapes = [analysis.sizes(value) for value in node.inputs] if rolled_by(node) else []
         if shapes and shapes[0] and shapes[1]:
             rest, moved = (shape[node.attributes["axis"].value] for shape in shapes if shape)
-            for window in window_lengths(analysis, rest + moved) if rest.number is None else ():
-                if 0 < (moved.number or 0) < window:
-                    yield Shift(rest + moved, moved.traced, window)
+            if rest.number is None:
+                for window in window_lengths(analysis, rest + moved):
+                    if 0 < (moved.number or 0) < window:
+                        yield Shift(rest + moved, moved.traced, window)
 
 
 def window_lengths(analysis: ShapeAnalysis, size: Size) -> set[int]:

@@ -78,7 +78,8 @@ class _Walk:
     def _along_lanes(self, node: ir.Node, places: Mapping[int, On]) -> Locations:
         """Return the places of the batch in the results, given those in the operands."""
         for index, place in sorted(places.items(), key=lambda item: not item[1].is_evident):
-            for lane in (x for x in self.analysis.lanes[node] if x.inputs.get(index) == place.axis):
+            lanes = (x for x in self.analysis.lanes[node] if x.inputs.get(index) == place.axis)
+            if (lane := next(lanes, None)) is not None:
                 within = place.blocks // max(self.on(node.inputs[index], place.axis).blocks, 1)
                 outputs = (
                     (v, lane.outputs[i]) for i, v in enumerate(node.outputs) if i in lane.outputs

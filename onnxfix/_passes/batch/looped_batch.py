@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnxfix._graphs import key, with_bodies
 from onnxfix._passes.base import Context, Pass
 from onnxfix._passes.batch import layouts, own_scale, squeezed
-from onnxfix._passes.batch.looping import Part, Ragged, Rows, loop_over
+from onnxfix._passes.batch.looping import LoopedNodes, Ragged, RowAxis, loop_over
 from onnxfix._passes.batch.obstacles import Batched, doubtful, looped_parts, why_ragged
 from onnxfix._passes.batch.placement import no_batch_rule
 from onnxfix._passes.batch.rows import Batcher
@@ -65,12 +65,12 @@ def plan_parts(context: Context) -> Rewrite:
     for name, nodes in zip(_names(context.model), groups, strict=False):
         inside = dict.fromkeys(inner for node in nodes for inner in with_bodies(node))
         reads = {
-            value.name or "": Rows(batcher.in_layout(value, layouts.LIFTED))
+            value.name or "": RowAxis(batcher.in_layout(value, layouts.LIFTED))
             for node in inside
             for value in node.inputs
             if value in batcher.placement.layouts and value.producer() not in inside
         }
-        parts.append(Part(name, [key(node) for node in nodes], reads))
+        parts.append(LoopedNodes(name, [key(node) for node in nodes], reads))
         own = {v.name or "": ragged[v.name] for n in nodes for v in n.outputs if v.name in ragged}
         more = f", with {len(nodes) - 1} of the nodes after it," if nodes[1:] else ""
         rewrite.findings.append(_finding(name, nodes[0].op_type + more, own))
@@ -105,8 +105,8 @@ def plan(context: Context) -> Rewrite:
     analysis, goal, graph = context.analysis, context.goal, context.model.graph
     batch, ragged, axes = _batch(context), _joinable_outputs(analysis), goal.request.batch_axes
     inputs = {value.name: value for value in graph.inputs}
-    reads = {name: Rows(ref(inputs[name]), axis, batch.traced) for name, axis in axes.items()}
-    part = Part(next(_names(context.model)), [key(node) for node in graph], reads)
+    reads = {name: RowAxis(ref(inputs[name]), axis, batch.traced) for name, axis in axes.items()}
+    part = LoopedNodes(next(_names(context.model)), [key(node) for node in graph], reads)
     rewrite = Rewrite(functools.partial(loop_over, [part], batch, ragged, {}), opset=OPSET)
     rewrite.findings.append(_finding(part.name, "the model", ragged))
     stacked = {v: analysis.sizes(v) or () for v in graph.outputs if v.name not in ragged}

@@ -19,7 +19,7 @@ SEQUENCE_OPSET = 13  # the first in which a Loop carries a sequence
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowAxis:
     """Where a value's rows are read. With `copies`, the axis stays and has that many of one."""
 
     source: Expr
@@ -28,12 +28,12 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Part:
+class LoopedNodes:
     """The nodes of one Loop by their keys, and the values with rows that they read, by name."""
 
     name: str
     nodes: Sequence[str]
-    reads: Mapping[str, Rows]
+    reads: Mapping[str, RowAxis]
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Joined:
 
 
 def loop_over(
-    parts: Iterable[Part],
+    parts: Iterable[LoopedNodes],
     batch: Size,
     ragged: Mapping[str, Ragged],
     types: Mapping[str, ir.DataType],
@@ -129,7 +129,11 @@ class _Body:
 
 class _Loop:
     def __init__(
-        self, emitter: Emitter, part: Part, nodes: list[ir.Node], ragged: Mapping[str, Ragged]
+        self,
+        emitter: Emitter,
+        part: LoopedNodes,
+        nodes: list[ir.Node],
+        ragged: Mapping[str, Ragged],
     ) -> None:
         self.emitter, self.name, graph = emitter, part.name, emitter.model.graph
         self.inside = {inner for node in nodes for inner in with_bodies(node)}

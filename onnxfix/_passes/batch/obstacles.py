@@ -80,8 +80,9 @@ def _in_control_flow(analysis: ShapeAnalysis, node: ir.Node, batched: Batched) -
         return f"each sample may take its own path through {node.op_type}"
     for group in (group for group in carried(node) if not batched.isdisjoint(group)):
         values = [value for value in group if value in analysis.tensors]
-        for why in filter(None, (why_ragged(analysis, value) for value in values)):
-            return why
+        for value in values:
+            if why := why_ragged(analysis, value):
+                return why
         if {len(analysis.sizes(value) or ()) for value in values} == {0, 1}:
             return (
                 f"{node.op_type} passes a scalar from step to step, which has no axis for a batch"

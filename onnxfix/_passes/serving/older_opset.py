@@ -21,7 +21,7 @@ from onnxfix._passes.base import Context, Pass
 from onnxfix._passes.definitions import body_of, inlined
 from onnxfix._passes.validity.opset import too_old
 from onnxfix._rewrite.edits import Edit, Rewrite
-from onnxfix._rewrite.expr import Expr, Result, call, cast, const, ref, scalar, sizes
+from onnxfix._rewrite.expr import Expr, OwnOutput, call, cast, const, ref, scalar, sizes
 from onnxfix._schemas import MEANING_CHANGED, standard
 from onnxfix._shapes.analysis import ShapeAnalysis
 from onnxfix._shapes.element_types import element_types
@@ -126,7 +126,7 @@ def _part_of_a_shape(analysis: ShapeAnalysis, node: ir.Node) -> Edit:
         return Edit()
     bounds = (sizes([node.attributes.get_int(n, d)]) for n, d in (("start", 0), ("end", END)))
     return Edit(
-        attributes={"start": None, "end": None}, results={0: call("Slice", Result(), *bounds)}
+        attributes={"start": None, "end": None}, results={0: call("Slice", OwnOutput(), *bounds)}
     )
 
 
@@ -154,7 +154,7 @@ def _along_the_last_axis(analysis: ShapeAnalysis, node: ir.Node) -> Edit | None:
     order[axis], order[-1] = order[-1], order[axis]
     moved = call("Transpose", ref(node.inputs[0]), perm=order)
     return Edit(
-        {0: moved}, {"axis": rank - 1}, results={0: call("Transpose", Result(), perm=order)}
+        {0: moved}, {"axis": rank - 1}, results={0: call("Transpose", OwnOutput(), perm=order)}
     )
 
 

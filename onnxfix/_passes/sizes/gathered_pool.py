@@ -21,7 +21,7 @@ from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._sizes.algebra import Kind, Size
 
 CODE = "gathered-pool"
-MOST_RIVALS = 4  # such as `height//3` for 3 cells over 10
+MOST_ALTERNATIVES = 4  # such as `height//3` for 3 cells over 10
 CHANNELS_FIRST = [2, 3, 0, 1]  # GatherND reads the map as [H, W, N, C]
 # The mean is one node where all cells are equally large. Else it is masked, summed and divided.
 SUMMING, DIVIDING = ("Transpose", "Where", "Gather", "Add"), ("ReduceMean", "Div", "Mul")
@@ -62,8 +62,8 @@ def _count(
         )
         return None if choice == "whole" else count
     shares = ((size + up) // k for k in range(2, size.traced) for up in (0, k - 1))
-    rivals = [s for s in shares if s.traced == count and s.symbols and not analysis.others.tell(s)]
-    context.choices.keep_rivals(CODE, node, options["fixed"], rivals[:MOST_RIVALS])
+    others = [s for s in shares if s.traced == count and s.symbols and not analysis.others.tell(s)]
+    context.choices.keep_alternatives(CODE, node, options["fixed"], others[:MOST_ALTERNATIVES])
     return count
 
 

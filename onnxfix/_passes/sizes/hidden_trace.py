@@ -27,7 +27,7 @@ def read(
     signs = [] if batch is None else list(rows.find(analysis, batch, batch_is_named))
     signs += lengths.find(analysis, request.required)
     settled = {name for name, axis in request.axes.items() if axis.baked}
-    taken, doubted, asked = [], [], set()
+    taken, suspects, asked = [], [], set()
     for sign in sorted(signs, key=lambda sign: not sign.sure):
         names = [symbol.name for symbol in sign.size.symbols]
         if sign.size.has(Kind.OPAQUE, Kind.DATA) or settled.issuperset(names):
@@ -52,8 +52,8 @@ def read(
             taken.append(sign)
             settled.update(names)
         elif choices.is_open(sign.node, TOPIC):
-            doubted.append(sign)
-    return taken, doubted
+            suspects.append(sign)
+    return taken, suspects
 
 
 def _fits(analysis: ShapeAnalysis, sign: Sign) -> bool:

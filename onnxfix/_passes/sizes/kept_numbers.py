@@ -69,7 +69,9 @@ def _scalars(analysis: ShapeAnalysis, symbol: Symbol) -> Iterator[Guess]:
     values = np.array([formula.function(formula.size.traced) for formula in formulas.values()])
     # A division by a length that was 1 is a division by 1.
     plain = (0.0,) if symbol.traced == 1 else (0.0, 1.0)
-    for node in analysis.nodes if formulas else ():
+    if not formulas:
+        return
+    for node in analysis.nodes:
         for number, slack in _numbers(analysis, node):
             fitting = np.abs(values - number) <= slack * number
             if number in plain or not fitting.any():
@@ -221,7 +223,7 @@ def _paddings(length: Size, added: Size) -> dict[str, Size]:
     if added.number is None:
         whole = length + added
         blocks = [k for k in USUAL_DIVISORS if -length.traced % k == added.traced]
-        # Where the formula rounds to 8, the graph has shown that block, and 4 is no rival.
+        # Where the formula rounds to 8, the graph has shown that block, so 4 is ruled out.
         larger = (k for k in blocks if whole.number is not None or whole.divide(k) is None)
         multiples = (ceil_div(length, block) * block for block in larger)
         padded = (*other_roundings(whole, but=length.atoms), *multiples)
@@ -274,8 +276,9 @@ def _strided_windows(analysis: ShapeAnalysis, symbol: Symbol) -> Iterator[Guess]
             if is_padded or _may_be_same(window):
                 filled = total + (size.traced - size) % window.stride
                 yield from _guess(node, total, {"padding that fills the last window": filled})
-            for own in _own_paddings(window) if symbol.recorded else ():
-                yield from _guess(node, total - own, _paddings(size, total - own))
+            if symbol.recorded:
+                for own in _own_paddings(window):
+                    yield from _guess(node, total - own, _paddings(size, total - own))
 
 
 def _may_be_same(window: Window) -> bool:

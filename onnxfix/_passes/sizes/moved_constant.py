@@ -55,8 +55,9 @@ def plan(context: Context) -> Rewrite:
             continue
         rewrite.edit(node).operands[moved.index] = formula[0]
         rewrite.found(CODE, node, f"{message}, which follows the sizes", after=formula[1])
-    for node in context.nodes("Gemm") if analysis.others else ():
-        _rescale(analysis, rewrite, node)
+    if analysis.others:
+        for node in context.nodes("Gemm"):
+            _rescale(analysis, rewrite, node)
     for condition in from_exports.limits(analysis):
         grids = ({symbol: sizes_to_try(symbol)} for symbol in condition.gap.symbols)
         if not all(holds([condition], grid).all() for grid in grids):
@@ -79,17 +80,8 @@ def _rescale(analysis: ShapeAnalysis, rewrite: Rewrite, node: ir.Node) -> None:
 
 
 def _moved(analysis: ShapeAnalysis, earlier: Sequence[Rewrite]) -> Iterator[Moved]:
-    """The constants that reach something which varies, and that no other pass rewrites."""
-    taken = {*analysis.operands, *(use for rewrite in earlier for use in rewrite.explained)}
-    taken |= {
-        use
-        for loop in analysis.facts(TripCount).values()
-        if _grows(analysis, loop)
-        for use in loop.bounds
-    }
-    taken |= {
-        (n, index) for n, fact in analysis.facts(FullLengths).items() for index in fact.offsets
-    }
+    """Yield the constants that reach something which varies, and that no other pass rewrites."""
+    taken = _rewritten_elsewhere(analysis, earlier)
     pending = [
         (node, index)
         for node in analysis.nodes
@@ -98,25 +90,47 @@ def _moved(analysis: ShapeAnalysis, earlier: Sequence[Rewrite]) -> Iterator[Move
         if (node, index) not in taken
     ]
     for node, index in pending:
-        value, shape = node.inputs[index], analysis.used_shape(node, index)
-        if value is None or shape is None or not all(dim.static for dim in shape):
+        if (value := node.inputs[index]) is None or not _may_have_moved(analysis, node, index):
             continue
-        tensor, source = analysis.tensors[value], value.producer()
-        is_shown = tensor.value is not None and bool(analysis.others.constants(node, index))
-        if tensor.origin is not Origin.CONSTANT or (
-            is_shown and not analysis.others.moved(node, index)
-        ):
-            continue  # what it is computed from may have moved in parts that are not read
-        if source is not None and tensor.stored is None and _is_matched(analysis, source):
-            pending += [
-                use for i in range(len(source.inputs)) if (use := (source, i)) not in pending
-            ]
-        elif analysis.others.moved(node, index):
-            own = tensor.value if tensor.stored is None else np.asarray(tensor.stored.numpy())
-            samples = analysis.others.constants(node, index)
-            if own is not None and all(array.size == own.size for _, array in samples):
-                arrays = np.stack([own, *(array.reshape(own.shape) for _, array in samples)])
-                yield Moved(node, index, [{}, *(at for at, _ in samples)], arrays.astype(own.dtype))
+        source, is_stored = value.producer(), analysis.tensors[value].stored is not None
+        if source is not None and not is_stored and _is_matched(analysis, source):
+            operands = [(source, i) for i in range(len(source.inputs))]
+            pending += [use for use in operands if use not in pending]
+        elif analysis.others.moved(node, index) and (found := _stacked(analysis, node, index)):
+            yield found
+
+
+def _rewritten_elsewhere(
+    analysis: ShapeAnalysis, earlier: Sequence[Rewrite]
+) -> set[tuple[ir.Node, int]]:
+    taken = {*analysis.operands, *(use for rewrite in earlier for use in rewrite.explained)}
+    for loop in analysis.facts(TripCount).values():
+        if _grows(analysis, loop):
+            taken.update(loop.bounds)
+    for node, fact in analysis.facts(FullLengths).items():
+        taken.update((node, index) for index in fact.offsets)
+    return taken
+
+
+def _may_have_moved(analysis: ShapeAnalysis, node: ir.Node, index: int) -> bool:
+    """Return whether the operand is a constant of a fixed shape, and not seen to stay the same.
+
+    If it stays, what it is computed from may still have moved, in parts that are not read.
+    """
+    tensor, shape = analysis.operand(node, index), analysis.used_shape(node, index)
+    if shape is None or not all(dim.static for dim in shape):
+        return False
+    is_shown = tensor.value is not None and bool(analysis.others.constants(node, index))
+    return tensor.origin is Origin.CONSTANT and (not is_shown or analysis.others.moved(node, index))
+
+
+def _stacked(analysis: ShapeAnalysis, node: ir.Node, index: int) -> Moved | None:
+    tensor, samples = analysis.operand(node, index), analysis.others.constants(node, index)
+    own = tensor.value if tensor.stored is None else np.asarray(tensor.stored.numpy())
+    if own is None or any(array.size != own.size for _, array in samples):
+        return None
+    arrays = np.stack([own, *(array.reshape(own.shape) for _, array in samples)])
+    return Moved(node, index, [{}, *(at for at, _ in samples)], arrays.astype(own.dtype))
 
 
 def _is_replaced(analysis: ShapeAnalysis, node: ir.Node) -> bool:

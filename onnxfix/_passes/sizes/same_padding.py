@@ -209,7 +209,9 @@ def plan(context: Context) -> Rewrite:
         choice = fact.choice or (in_doubt and _ask(context.choices, node, "limit"))
         if choice == "same" and not fact.has_pad:
             _restore(analysis, rewrite, node, fact.windows)
-        for window in _strided(fact.windows) if choice == "limit" else ():
+        if choice != "limit":
+            continue
+        for window in _strided(fact.windows):
             size, stride = analysis.solver.size(window.dim.size), window.stride
             if size.has(Kind.FREE):
                 rule = f"({size}) % {stride} == {size.traced % stride}"

@@ -25,7 +25,9 @@ def plan(context: Context) -> Rewrite:
     asked = {name: high for name, (_, high) in goal.options.ranges.items() if high}
     asked |= {name: axis.pin for name, axis in goal.request.axes.items() if axis.pin}
     asked.pop(goal.request.batch or "", None)
-    for node in context.nodes("Gather", "Slice") if asked else ():
+    if not asked:
+        return rewrite
+    for node in context.nodes("Gather", "Slice"):
         analysis = context.analysis
         stored = analysis.operand(node, 0).stored
         if stored is None or not stored.dtype.is_floating_point() or len(stored.shape) < 2:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnxfix._graphs import dims_of, label
 from onnxfix._passes.base import Context, Goal, Pass
-from onnxfix._results import Finding, listed
+from onnxfix._results import Dims, Finding, listed
 from onnxfix._rewrite.edits import Rewrite
 from onnxfix._rewrite.saved_shapes import derived_values, set_dims, strip
 from onnxfix._shapes.analysis import ShapeAnalysis
@@ -74,53 +74,67 @@ def plan(context: Context) -> Rewrite:
 
 
 def annotated(analysis: ShapeAnalysis, goal: Goal, model: ir.Model) -> ir.Model:
-    """Give the values of `model` their shapes from `analysis`, matched by name.
-
-    The names that the outputs' dims had, or were given, are kept for sizes with no plainer one.
-    """
+    """Give the values of `model` their shapes from `analysis`, matched by name."""
     declared = dict(goal.declared_outputs)
     for name in goal.request.required:
         declared[name] = tuple(None if t is None else str(t) for t in goal.request.outputs[name])
     sizes = {value.name: analysis.sizes(value) for value in analysis.tensors}
-    inputs = {
-        str(d.size): d.size for shape in analysis.reading.inputs.values() for d in shape or ()
-    }
-    names = {size: name for name, size in inputs.items()}
-    for output, dims in declared.items():
-        for dim, size in zip(dims or (), sizes.get(output) or (), strict=False):
-            plain = isinstance(dim, str) and dim.isidentifier() and not MADE_UP.fullmatch(dim)
-            if plain and size.number is None and size not in names and dim not in names.values():
-                names[size] = str(dim)
-
-    for value, axis, size in analysis.output_demands():
-        found = (sizes[value.name] or ())[axis]
-        if found not in names and _agree(analysis, found, size):
-            names[found] = str(size)
-
+    names = _given_names(analysis, declared, sizes)
     # Inner names stay exact, since the runtime takes equal names for equal sizes.
     multiples = _multiples(analysis)
     for size in (size for value in model.graph.outputs for size in sizes.get(value.name) or ()):
         if size.symbols and not size.has(Kind.OPAQUE, Kind.DATA):
             names.setdefault(size, _simplest(multiples, size))
-
-    def spell(size: Size) -> int | str | None:
-        if size.number is not None:
-            return size.number
-        return names.get(size, None if size.has(Kind.OPAQUE, Kind.DATA) else str(size))
-
     strip(model)
     # Inner shapes are written only where a rule derived them all, and never in a body.
-    inner = not analysis.facts(Unruled)
+    writes_inner = not analysis.facts(Unruled)
     for value in derived_values(model):
         shape = sizes.get(value.name) if value.graph is model.graph else None
-        if shape is not None and value.type is not None and (inner or value.is_graph_output()):
-            set_dims(value, tuple(map(spell, shape)))
-    for value in (v for v in model.graph.outputs if _ends_a_branch(v)):
-        said, known = declared.get(value.name or "") or (), dims_of(value) or ()
-        if len(said) == len(known):
-            pairs = zip(known, said, strict=True)
-            set_dims(value, tuple(b if a is None and isinstance(b, str) else a for a, b in pairs))
+        is_wanted = value.type is not None and (writes_inner or value.is_graph_output())
+        if shape is not None and is_wanted:
+            set_dims(value, tuple(_spelt(size, names) for size in shape))
+    for value in filter(_ends_a_branch, model.graph.outputs):
+        _keep_names_of_unknown_dims(value, declared.get(value.name or "") or ())
     return model
+
+
+def _given_names(
+    analysis: ShapeAnalysis,
+    declared: Mapping[str, Dims | None],
+    sizes: Mapping[str | None, tuple[Size, ...] | None],
+) -> dict[Size, str]:
+    """Return the names that sizes have in the inputs, or else in the outputs.
+
+    An output that is declared `[batch, frames]`, and is `[batch, seq//4]`, names `seq//4` "frames".
+    """
+    inputs = {str(d.size): d.size for s in analysis.reading.inputs.values() for d in s or ()}
+    names = {size: name for name, size in inputs.items()}
+    for output, dims in declared.items():
+        for dim, size in zip(dims or (), sizes.get(output) or (), strict=False):
+            is_new = size.number is None and size not in names and dim not in names.values()
+            if is_new and _is_chosen_name(dim):
+                names[size] = str(dim)
+    for value, axis, size in analysis.output_demands():
+        found = (sizes[value.name] or ())[axis]
+        if found not in names and _agree(analysis, found, size):
+            names[found] = str(size)
+    return names
+
+
+def _is_chosen_name(dim: int | str | None) -> bool:
+    return isinstance(dim, str) and dim.isidentifier() and not MADE_UP.fullmatch(dim)
+
+
+def _spelt(size: Size, names: Mapping[Size, str]) -> int | str | None:
+    if size.number is not None:
+        return size.number
+    return names.get(size, None if size.has(Kind.OPAQUE, Kind.DATA) else str(size))
+
+
+def _keep_names_of_unknown_dims(value: ir.Value, declared: Dims) -> None:
+    if len(declared) == len(known := dims_of(value) or ()):
+        pairs = zip(known, declared, strict=True)
+        set_dims(value, tuple(b if a is None and isinstance(b, str) else a for a, b in pairs))
 
 
 def _multiples(analysis: ShapeAnalysis) -> dict[Symbol, Size]:

@@ -29,7 +29,7 @@ FEWEST = 3
 
 
 @dataclass(frozen=True)
-class Cut:
+class FrameLayout:
     """What all the frames have in common."""
 
     signal: ir.Value
@@ -42,7 +42,7 @@ class Cut:
 class Framing:
     """Frames that start at 0 and then every `hop`, stacked along a new axis."""
 
-    cut: Cut
+    cut: FrameLayout
     hop: int
     stacked: int
     end: int  # of the last frame
@@ -78,7 +78,9 @@ class RollUpRepeats(PatternRule[tuple[Ref, int, int]]):
 
 def plan(context: Context) -> Rewrite:
     rewrite, request = Rewrite(), context.goal.request
-    for node in context.nodes("Concat") if set(request.to_free) - {request.batch} else ():
+    if not (set(request.to_free) - {request.batch}):
+        return rewrite
+    for node in context.nodes("Concat"):
         analysis = context.analysis
         shape = analysis.sizes(node.outputs[0])
         if shape is None or len(node.inputs) < FEWEST:
@@ -126,7 +128,9 @@ def _roll_up_repeats(analysis: ShapeAnalysis, rewrite: Rewrite, node: ir.Node, a
     return True
 
 
-def _frame(analysis: ShapeAnalysis, value: ir.Value | None, stacked: int) -> tuple[Cut, int] | None:
+def _frame(
+    analysis: ShapeAnalysis, value: ir.Value | None, stacked: int
+) -> tuple[FrameLayout, int] | None:
     node = value.producer() if value is not None else None
     if node is None or node.op_type != "Unsqueeze":
         return None
@@ -150,7 +154,7 @@ def _frame(analysis: ShapeAnalysis, value: ir.Value | None, stacked: int) -> tup
         return None
     if shape[axis].evaluate(dict.fromkeys(shape[axis].symbols, LARGEST)) != end - start:
         return None
-    return Cut(signal, axis, end - start, order), start
+    return FrameLayout(signal, axis, end - start, order), start
 
 
 PASS = Pass("unrolled-frames", plan)

@@ -64,25 +64,40 @@ def recognise(op: Site) -> bool:
 
 
 def _covered(op: Site, windows: list[Window]) -> list[int]:
-    """The axes that the kernel covers entirely, if it was meant to cover them at any size."""
-    covered = [
-        axis
-        for axis, w in enumerate(windows)
-        if w.span.traced >= w.dim.traced and w.span != 1 and w.before == w.after == 0
-    ]
-    free = [w for w in (windows[axis] for axis in covered) if w.dim.size.has(Kind.FREE)]
+    """Return the axes that the kernel covers entirely, if it was meant to at any size."""
+    covered = [axis for axis, window in enumerate(windows) if _spans_its_axis(window)]
+    free = [windows[axis] for axis in covered if windows[axis].dim.size.has(Kind.FREE)]
     if not free or not all(symbol.recorded for w in free for symbol in w.dim.size.symbols):
         return []
     if any(a not in covered and (w.span != 1 or w.stride != 1) for a, w in enumerate(windows)):
         return []
+    is_global = _is_global_in_the_exports(op, windows, covered)
+    if is_global is None:
+        is_global = _ask_if_global(op, windows, free)
+    return covered if is_global else []
+
+
+def _spans_its_axis(window: Window) -> bool:
+    is_unpadded = window.before == window.after == 0
+    return window.span.traced >= window.dim.traced and window.span != 1 and is_unpadded
+
+
+def _is_global_in_the_exports(op: Site, windows: list[Window], covered: list[int]) -> bool | None:
+    """Return whether the kernel follows the map there, or None if no export has another size."""
     kernels = op.analysis.others.attributes(op.node, "kernel_shape")
-    if kernels and any(op.analysis.others.tell(w.dim.size) for w in free):
-        pairs = [
-            (kernel[a], windows[a].dim.size.evaluate(at)) for at, kernel in kernels for a in covered
-        ]
-        return covered if all(span == length for span, length in pairs) else []
+    sizes = {axis: windows[axis].dim.size for axis in covered}
+    if not kernels or not any(
+        s.has(Kind.FREE) and op.analysis.others.tell(s) for s in sizes.values()
+    ):
+        return None
+    return all(
+        kernel[a] == size.evaluate(at) for at, kernel in kernels for a, size in sizes.items()
+    )
+
+
+def _ask_if_global(op: Site, windows: list[Window], free: list[Window]) -> bool:
     # A small kernel may be one more step of downsampling that happened to end at 1.
-    small = all(w.span.traced <= 3 and w.stride > 1 for w in free)
+    is_small = all(w.span.traced <= 3 and w.stride > 1 for w in free)
     spans = [w.span for w in windows]
     recurs = any(
         other.op_type == op.node.op_type and [w.span for w in fact.windows] == spans
@@ -93,9 +108,9 @@ def _covered(op: Site, windows: list[Window]) -> list[int]:
         op.node,
         f"the kernel covers all of {' and '.join(str(w.dim.size) for w in free)}",
         ["global", "window"],
-        default="global" if not small else "window" if recurs else None,
+        default="global" if not is_small else "window" if recurs else None,
     )
-    return covered if choice == "global" else []
+    return choice == "global"
 
 
 def plan(context: Context) -> Rewrite:

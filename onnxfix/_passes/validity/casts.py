@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxfix._families import CARRIERS, UNARY, family
 from onnxfix._rewrite.edits import Rewrite
 from onnxfix._rewrite.emit import NEW_NAMES
-from onnxfix._rewrite.expr import Call, Expr, Result, call, const, ref
+from onnxfix._rewrite.expr import Call, Expr, OwnOutput, call, const, ref
 from onnxfix._rewrite.tidy import drop_unused
 from onnxfix._schemas import Lookup
 from onnxfix._shapes.element_types import MaybeType, Types, element_types, saved_type
@@ -90,7 +90,7 @@ def surround(
             edit.operands[index] = cast(ref(node.inputs[index]), new)
     for index, (old, new) in enumerate(results):
         if old and new and old != new:
-            edit.results[index] = cast(Result(index), new)
+            edit.results[index] = cast(OwnOutput(index), new)
 
 
 def exact_or_stopping(floats: Expr, dtype: ir.DataType) -> Expr:

@@ -57,7 +57,7 @@ class NoEquivalentError(Exception):
 
 
 @dataclass(frozen=True)
-class Operand:
+class Argument:
     """An operand of the node that is replaced, with its element type if that is known."""
 
     value: ir.Value
@@ -81,8 +81,8 @@ class Operand:
         return const(number, self.dtype.numpy() if is_float else np.float32)
 
 
-def call(op_type: str, *args: Operand | Expr | None, **attributes: Any) -> Call:
-    given = [arg.expr if isinstance(arg, Operand) else arg for arg in args]
+def call(op_type: str, *args: Argument | Expr | None, **attributes: Any) -> Call:
+    given = [arg.expr if isinstance(arg, Argument) else arg for arg in args]
     if any(arg is None for arg in given):
         raise NoEquivalentError
     return _call(op_type, *filter(None, given), **attributes)
@@ -92,10 +92,10 @@ def _real(build: Callable[..., Call]) -> Callable[..., Call]:
     """Return `build` for a function whose result is a float even for integers."""
 
     @functools.wraps(build)
-    def on_floats(*operands: Operand, **attributes: Any) -> Call:
+    def on_floats(*operands: Argument, **attributes: Any) -> Call:
         if attributes or None in operands:
             raise NoEquivalentError
-        cast = (Operand(x.value, ir.DataType.FLOAT, True) if x.is_whole else x for x in operands)
+        cast = (Argument(x.value, ir.DataType.FLOAT, True) if x.is_whole else x for x in operands)
         return build(*cast)
 
     return on_floats
@@ -103,7 +103,7 @@ def _real(build: Callable[..., Call]) -> Callable[..., Call]:
 
 def _stored(argument: Any) -> Any:
     """Return an argument's number or list, whether it is an attribute or a constant operand."""
-    if not isinstance(argument, Operand):
+    if not isinstance(argument, Argument):
         return argument
     if (tensor := ir.convenience.get_const_tensor(argument.value)) is None:
         raise NoEquivalentError
@@ -116,7 +116,7 @@ def _axis(argument: Any) -> int:
     return axis
 
 
-def _log1p(x: Operand) -> Call:
+def _log1p(x: Argument) -> Call:
     """Scaling by `x / (u - 1)` takes back the rounding of `u = 1 + x`, which ruins a small x."""
     one = x.number(1)
     u = call("Add", x, one)
@@ -125,13 +125,13 @@ def _log1p(x: Operand) -> Call:
     return call("Where", call("Equal", u, one), x, call("Where", is_small, exact, call("Log", u)))
 
 
-def _expm1(x: Operand) -> Call:
+def _expm1(x: Argument) -> Call:
     """`tanh(x/2) * (exp(x) + 1)` keeps the digits that `exp(x) - 1` loses near 0."""
     half = call("Tanh", call("Mul", x, x.number(0.5)))
     return call("Mul", half, call("Add", call("Exp", x), x.number(1)))
 
 
-def _atan2(y: Operand, x: Operand) -> Call:
+def _atan2(y: Argument, x: Argument) -> Call:
     zero = y.number(0)
     sign = call("Where", _is_negative(y), y.number(-1), y.number(1))
     angle = call("Where", call("Equal", y, zero), zero, call("Atan", call("Div", y, x)))
@@ -139,24 +139,24 @@ def _atan2(y: Operand, x: Operand) -> Call:
     return call("Add", angle, call("Where", _is_negative(x), half_turn, zero))
 
 
-def _is_negative(x: Operand) -> Call:
+def _is_negative(x: Argument) -> Call:
     """The reciprocal shows the sign of a zero too."""
     below = call("Less", x, x.number(0))
     return call("Or", below, call("Less", call("Reciprocal", x), x.number(0)))
 
 
-def _log_sigmoid(x: Operand) -> Call:
+def _log_sigmoid(x: Argument) -> Call:
     return call("Neg", call("Softplus", call("Neg", x)))
 
 
-def _log_add_exp(a: Operand, b: Operand) -> Call:
+def _log_add_exp(a: Argument, b: Argument) -> Call:
     gap = call("Softplus", call("Neg", call("Abs", call("Sub", a, b))))
     return call(
         "Add", call("Max", a, b), call("Where", call("Equal", a, b), a.number(math.log(2)), gap)
     )
 
 
-def _remainder(a: Operand, b: Operand) -> Call:
+def _remainder(a: Argument, b: Argument) -> Call:
     """The result has the divisor's sign."""
     if a.is_whole and b.is_whole:
         return call("Mod", a, b)
@@ -165,19 +165,19 @@ def _remainder(a: Operand, b: Operand) -> Call:
     return call("Where", is_opposed, call("Add", rest, b), rest)
 
 
-def _floor_divide(a: Operand, b: Operand) -> Call:
+def _floor_divide(a: Argument, b: Argument) -> Call:
     if a.is_whole and b.is_whole:
         return call("Div", call("Sub", a, call("Mod", a, b)), b)
     return call("Floor", call("Div", a, b))
 
 
-def _floor_divide_exactly(a: Operand, b: Operand) -> Call:
+def _floor_divide_exactly(a: Argument, b: Argument) -> Call:
     """PyTorch takes the remainder off first, so that 1.0 // 0.1 is 9. TensorFlow gives 10."""
     quotient = call("Div", call("Sub", a, _remainder(a, b)), b)
     return quotient if a.is_whole and b.is_whole else call("Round", quotient)
 
 
-def _erfc(x: Operand) -> Call:
+def _erfc(x: Argument) -> Call:
     """From 2 on, `1 - erf(x)` has lost its digits, and a continued fraction takes over."""
     fraction = x.expr
     for k in range(16, 0, -1):
@@ -187,7 +187,7 @@ def _erfc(x: Operand) -> Call:
     return call("Where", call("Less", x, x.number(2)), near, call("Div", bell, fraction))
 
 
-def _hypot(a: Operand, b: Operand) -> Call:
+def _hypot(a: Argument, b: Argument) -> Call:
     """The larger operand is divided out, or its square might overflow."""
     larger = call("Max", call("Abs", a), call("Abs", b))
     squares = call("Add", _square(call("Div", a, larger)), _square(call("Div", b, larger)))
@@ -196,7 +196,7 @@ def _hypot(a: Operand, b: Operand) -> Call:
 
 
 def _scaled_sum(op_type: str) -> Callable[..., Call]:
-    def build(a: Operand, b: Operand, alpha: Any = 1) -> Call:
+    def build(a: Argument, b: Argument, alpha: Any = 1) -> Call:
         if not isinstance(factor := _stored(alpha), int | float):
             raise NoEquivalentError
         return call(op_type, a, b if factor == 1 else call("Mul", b, b.number(factor)))
@@ -204,23 +204,23 @@ def _scaled_sum(op_type: str) -> Callable[..., Call]:
     return build
 
 
-def _product(a: Operand, b: Operand, adj_x: int = 0, adj_y: int = 0) -> Call:
+def _product(a: Argument, b: Argument, adj_x: int = 0, adj_y: int = 0) -> Call:
     if not (adj_x or adj_y):
         return call("MatMul", a, b)
     equation = f"...{'ki' if adj_x else 'ik'},...{'jk' if adj_y else 'kj'}->...ij"
     return call("Einsum", a, b, equation=equation)
 
 
-def _linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Call:
+def _linear(x: Argument, weight: Argument, bias: Argument | None = None) -> Call:
     product = call("MatMul", x, call("Transpose", weight))
     return product if bias is None else call("Add", product, bias)
 
 
 def _layer_norm(
-    x: Operand,
+    x: Argument,
     normalized_shape: Any = None,
-    weight: Operand | None = None,
-    bias: Operand | None = None,
+    weight: Argument | None = None,
+    bias: Argument | None = None,
     eps: Any = 1e-5,
     cudnn_enable: Any = None,
 ) -> Call:
@@ -233,14 +233,14 @@ def _layer_norm(
 
 
 def _triangle(upper: int) -> Callable[..., Call]:
-    def build(x: Operand, diagonal: Any = 0) -> Call:
-        offset = diagonal if isinstance(diagonal, Operand) else const(_axis(diagonal), np.int64)
+    def build(x: Argument, diagonal: Any = 0) -> Call:
+        offset = diagonal if isinstance(diagonal, Argument) else const(_axis(diagonal), np.int64)
         return call("Trilu", x, offset, upper=upper)
 
     return build
 
 
-def _square(x: Operand | Expr) -> Call:
+def _square(x: Argument | Expr) -> Call:
     return call("Mul", x, x)
 
 

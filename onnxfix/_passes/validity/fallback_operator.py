@@ -87,7 +87,7 @@ def _equivalent(node: ir.Node, types: Types) -> Call | None:
         return None
     if not node.domain and node.attributes and history("", node.op_type):
         return None  # a standard operator of a later opset
-    operands = [v and equivalents.Operand(v, types.get(v)) for v in node.inputs]
+    operands = [v and equivalents.Argument(v, types.get(v)) for v in node.inputs]
     try:
         inspect.signature(build).bind(*operands, **source.attributes)
     except TypeError:

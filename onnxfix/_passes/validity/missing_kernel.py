@@ -20,7 +20,7 @@ from onnxfix._passes.base import Context, Pass
 from onnxfix._passes.validity import casts
 from onnxfix._passes.validity.casts import T, named
 from onnxfix._rewrite.edits import Rewrite
-from onnxfix._rewrite.expr import Expr, Result, const, ref
+from onnxfix._rewrite.expr import Expr, OwnOutput, const, ref
 from onnxfix._schemas import Signature
 from onnxfix._shapes.element_types import MaybeType, TypeWalk, result_types
 
@@ -165,7 +165,7 @@ class _Repair(TypeWalk):
                 edit.operands[index] = casts.exact_or_stopping(floats, now)
         for index, (now, was) in enumerate(results):
             if was and now and was.is_integer() and now in casts.DIGITS:
-                result: Expr = Result(index)
+                result: Expr = OwnOutput(index)
                 result = casts.exact_or_stopping(result, now) if _may_round(was, now) else result
                 result = casts.rounded(result, now, was) if node.op_type == "Resize" else result
                 edit.results[index] = casts.cast(result, was)

@@ -137,10 +137,8 @@ def _convert(model: ir.Model, opset: int) -> ir.Model:
     for name, value in list(hollow.graph.initializers.items()):
         if value.const_value is not None and value.const_value.nbytes > 1024:
             weights[name] = (value.const_value, value.is_graph_input())
-            value.shape, value.type = (
-                ir.Shape(value.const_value.shape.numpy()),
-                ir.TensorType(value.const_value.dtype),
-            )
+            value.shape = ir.Shape(value.const_value.shape.numpy())
+            value.type = ir.TensorType(value.const_value.dtype)
             del hollow.graph.initializers[name]
             if not value.is_graph_input():
                 hollow.graph.inputs.append(value)

@@ -115,23 +115,33 @@ def choose(node: ir.Node, signature: Signature, group: Sequence[Operand]) -> Cho
     is_fraction = node.op_type in DIVIDING and FLOATS in (kind(o.dtype) for o in group)
     common = common_type(group, None if is_fraction and saved and kind(saved) != FLOATS else saved)
     if common is None or common in allowed:
-        # A scalar alone does not end a stretch that is computed in a wider type on purpose.
-        tensors = {o.dtype for o in group if o.scalar is None and o.dtype in casts.DIGITS}
-        return Choice(common, common, saved if saved in tensors else None)
+        return Choice(common, common, saved if _is_type_of_a_tensor(saved, group) else None)
     exact = casts.holders(common, allowed)
     if kind(common) == FLOATS:
         narrow = [T.FLOAT] if common == T.DOUBLE and T.FLOAT in allowed else []
         return Choice(common, next(iter(exact or narrow), None), common)
     if kind(common) is None:
         return Choice(common, None)
+    nearest = next(iter(exact or {T.DOUBLE} & allowed), None)
     wraps = node.op_type in (SUMMING if saved == common else WRAPPING) and common != T.BOOL
     if wraps or _keeps_type(node, group[0].index, common):
-        return Choice(common, next(iter(exact or {T.DOUBLE} & allowed), None), common)
-    # A count may outgrow the operands' type, and a mean or a root is a fraction.
+        return Choice(common, nearest, common)
+    return Choice(common, _with_room(node, common, allowed, is_result=is_result) or nearest)
+
+
+def _with_room(
+    node: ir.Node, whole: ir.DataType, allowed: Collection[ir.DataType], *, is_result: bool
+) -> MaybeType:
+    """Return a type for a sum that may outgrow `whole`, or for a fraction such as a mean."""
     order = [T.INT64, T.INT32] if node.op_type in SUMMING else []
-    order += (T.FLOAT, T.DOUBLE) if is_result else ()
-    usable = (t for t in order if t in allowed and (holds(t, common) or kind(t) == FLOATS))
-    return Choice(common, next(usable, None) or next(iter(exact or {T.DOUBLE} & allowed), None))
+    if is_result:
+        order += [T.FLOAT, T.DOUBLE]
+    return next((t for t in order if t in allowed and (holds(t, whole) or kind(t) == FLOATS)), None)
+
+
+def _is_type_of_a_tensor(dtype: MaybeType, group: Sequence[Operand]) -> bool:
+    """A scalar alone does not end a stretch that is computed in a wider type on purpose."""
+    return dtype in casts.DIGITS and any(o.scalar is None and o.dtype == dtype for o in group)
 
 
 def _keeps_type(node: ir.Node, index: int, dtype: ir.DataType) -> bool:

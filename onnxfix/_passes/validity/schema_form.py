@@ -70,7 +70,9 @@ def plan(context: Context) -> Rewrite:
 
 def _later_opset(context: Context, node: ir.Node) -> int | None:
     """Return the first later opset that the node fits as it stands, if the runtime loads that."""
-    for signature in () if node.domain else history("", node.op_type):
+    if node.domain:
+        return None
+    for signature in history("", node.op_type):
         is_later = signature.since > context.model.opset_imports[""]
         if is_later and signature.fits(len(node.inputs), len(node.outputs), node.attributes):
             is_loaded = context.support.newest_opset(signature.since) == signature.since
@@ -234,8 +236,8 @@ class _Node:
                 raise _MisfitError(
                     f"{node.op_type} lacks its operand {signature.input(index).name}"
                 )
-        for name in sorted(signature.required - node.attributes.keys()):
-            raise _MisfitError(f"{node.op_type} lacks its attribute {name}")
+        if missing := signature.required - node.attributes.keys():
+            raise _MisfitError(f"{node.op_type} lacks its attribute {min(missing)}")
 
 
 PASS = Pass(CODE, plan, is_defined=False, repeats=True)

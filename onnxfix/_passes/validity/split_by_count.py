@@ -20,7 +20,9 @@ SELECTIONS = ("NonZero", "NonMaxSuppression", "Compress", "Unique")
 def plan(context: Context) -> Rewrite:
     rewrite, graph = Rewrite(), context.model.graph
     found = {v.name for n in graph.all_nodes() if n.op_type in SELECTIONS for v in n.outputs}
-    for node in context.nodes("Split", "SplitToSequence") if found else ():
+    if not found:
+        return rewrite
+    for node in context.nodes("Split", "SplitToSequence"):
         shape, counts = context.analysis.sizes(node.inputs[0]), _counts(context.analysis, node)
         symbol = shape[node.attributes.get_int("axis", 0)].symbol if shape and counts else None
         if not symbol or symbol.kind is not Kind.DATA or not symbol.source:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix._rewrite.expr import Result, call, scalar, sizes
+from onnxfix._rewrite.expr import OwnOutput, call, scalar, sizes
 from onnxfix._shapes import values
 from onnxfix._shapes.analysis import Origin, ShapeAnalysis
 from onnxfix._shapes.lift import Lift
@@ -159,7 +159,7 @@ def eye_like(op: Site) -> None:
 @lifts("EyeLike")
 def lift_eye_like(lift: Lift) -> None:
     lift.edit.operands[0] = call("Gather", lift.batched[0], scalar(0))
-    lift.edit.results[0] = call("Expand", Result(), sizes([lift.batch, *lift.result]))
+    lift.edit.results[0] = call("Expand", OwnOutput(), sizes([lift.batch, *lift.result]))
 
 
 @rule("HannWindow HammingWindow BlackmanWindow")

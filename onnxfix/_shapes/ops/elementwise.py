@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxfix._families import BROADCASTING, UNARY
-from onnxfix._rewrite.expr import Expr, Result, call, reshape
+from onnxfix._rewrite.expr import Expr, OwnOutput, call, reshape
 from onnxfix._shapes.analysis import Lane, Origin
 from onnxfix._shapes.lift import Lift
 from onnxfix._shapes.registry import ALL, lifts, rule
@@ -88,7 +88,7 @@ def lift_quantize(lift: Lift) -> None:
         lift.edit.operands[0] = reshape(moved, [*row[:axis], count, *after, 1])
         lift.edit.attributes |= {"axis": axis, "block_size": None}
         lift.edit.opset = 13
-        result = reshape(Result(), [*row[:axis], lift.batch, *row[axis:]])
+        result = reshape(OwnOutput(), [*row[:axis], lift.batch, *row[axis:]])
         lift.edit.results[0] = _transposed(result, np.argsort(order).tolist())
     elif not is_single:
         lift.shift_axis(1)

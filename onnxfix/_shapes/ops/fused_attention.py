@@ -104,8 +104,9 @@ def grouped_attention(op: Site) -> None:
     steps = query[1]
     if any(index > 8 for index in op.present()):
         raise UnderivableError
-    for index in (1, 2) if op.has(1) else ():
-        steps = op.equal(steps, op.shape(index)[1])
+    if op.has(1):
+        for index in (1, 2):
+            steps = op.equal(steps, op.shape(index)[1])
     total = joined([op.shape(3)[2], steps]) if op.has(3) else steps
     (given,) = op.entries(6)
     recorded = all(symbol.recorded for symbol in total.size.symbols)
@@ -113,8 +114,9 @@ def grouped_attention(op: Site) -> None:
         raise UnderivableError  # the cache may be a buffer of a fixed size
     if given.number is None:
         op.equal(total, given)
-    for index in (7, 8) if op.has(7) else ():
-        op.at_least(op.weights(index)[0].size, total.size)
+    if op.has(7):
+        for index in (7, 8):
+            op.at_least(op.weights(index)[0].size, total.size)
     rows = rows_lane(op, [index for index in range(6) if op.has(index)], total, {5: -1, 6: 0})
     op.across([total])
     width = query[2].size // (heads if op.has(1) else heads + 2 * groups)

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxfix._rewrite.expr import (
     Expr,
-    Result,
+    OwnOutput,
     arange,
     call,
     reshape,
@@ -129,7 +129,7 @@ def lift_gather(lift: Lift) -> None:
         return
     if 0 not in lift.batched:
         order = [axis, *range(axis), *range(axis + 1, rank + picks)]
-        lift.edit.results = {0: call("Transpose", Result(), perm=order)} if axis else {}
+        lift.edit.results = {0: call("Transpose", OwnOutput(), perm=order)} if axis else {}
         return
     data = lift.batched[0]
     if axis:

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxfix._rewrite.expr import (
     Expr,
-    Result,
+    OwnOutput,
     call,
     const,
     ref,
@@ -94,7 +94,7 @@ def lift_matmul(lift: Lift) -> None:
         elif ranks[index] == 1:
             lift.edit.operands[index] = reshape(ref(lift.node.inputs[index]), row)
     if min(ranks) == 1:
-        lift.edit.results[0] = reshape(Result(), [lift.batch, *lift.result])
+        lift.edit.results[0] = reshape(OwnOutput(), [lift.batch, *lift.result])
 
 
 @rule("Gemm")
@@ -215,7 +215,7 @@ def mixture_of_experts(op: Site) -> None:
 @lifts("MoE QMoE", inputs=2, beside_lanes=False, domain="com.microsoft")
 def lift_mixture_of_experts(lift: Lift) -> None:
     lift.edit.operands |= {index: lift.merged(index) for index in (0, 1)}
-    lift.edit.results[0] = reshape(Result(), [lift.batch, *lift.result])
+    lift.edit.results[0] = reshape(OwnOutput(), [lift.batch, *lift.result])
 
 
 @rule("GroupedMatMul")

@@ -99,6 +99,7 @@ def _read_guard(op: Site) -> bool:
 
 
 def _follow_strides(op: Site, shape: Shape, stored: list[Size], target: list[int]) -> list[Dim]:
+    """Return the output's axes: `[seq, batch, 16] -> [12, 4, 8]` gives `[seq, 2*batch, 8]`."""
     leaves = [leaf for dim in shape for leaf in op.solver.structured(dim).leaves()]
     if any(entry == -1 and size == 1 for entry, size in zip(stored, target, strict=True)):
         leaves = [piece for leaf in leaves for piece in _with_unit_apart(leaf)]
@@ -127,15 +128,18 @@ def _follow_strides(op: Site, shape: Shape, stored: list[Size], target: list[int
             axes[axis].append(piece)
         start, group = end, []
     _place_units(op, leaves, axes, edges, stored)
-    dims = list(map(merged, axes))
-    for axis, size in enumerate(stored):
-        is_derived = size.has(Kind.FREE, Kind.OPAQUE)  # in the graph, so it is no baked number
-        if is_derived and not _bakes_part(size, op.solver.size(dims[axis].size)):
-            if dims[axis].size.has(Kind.MAYBE_BAKED):
-                op.equal(dims[axis], size)
-            if op.solver.size(dims[axis].size) != size and not size.has(Kind.MAYBE_BAKED):
-                dims[axis] = op.equal(Dim(size), dims[axis])
-    return dims
+    return [_as_computed(op, merged(a), entry) for a, entry in zip(axes, stored, strict=True)]
+
+
+def _as_computed(op: Site, dim: Dim, entry: Size) -> Dim:
+    """Return the output axis, held to its entry of the target if the graph computes that."""
+    if not entry.has(Kind.FREE, Kind.OPAQUE) or _bakes_part(entry, op.solver.size(dim.size)):
+        return dim
+    if dim.size.has(Kind.MAYBE_BAKED):
+        op.equal(dim, entry)
+    if op.solver.size(dim.size) != entry and not entry.has(Kind.MAYBE_BAKED):
+        return op.equal(Dim(entry), dim)
+    return dim
 
 
 def _bakes_part(entry: Size, required: Size) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from fractions import Fraction
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxfix._rewrite.expr import (
     cast,
@@ -60,16 +61,10 @@ def slice_(op: Site) -> None:
             if found is not None:
                 axes[axis], new_starts[k], new_ends[k] = found
                 continue
-        first = starts[k]
-        if found_start := read_cut(op, axis, op.elsewhere(1, "starts")[k : k + 1]):
-            first, new_starts[k] = found_start
-        elif not 0 < (first.number or 0) < min(step, dim.traced):  # else it is the stride's phase
-            first, new_starts[k] = _point(op, dim, starts[k], f"start{axis}")
-        found_end = read_cut(op, axis, op.elsewhere(2, "ends")[k : k + 1])
-        if not found_end and step == 1 and _may_trim(op, starts[k], f"end{axis}"):
-            meanings = (read(op, dim, starts[k], ends[k]) for read in END_READERS)
-            found_end = next(((end, end) for end in meanings if end is not None), None)
-        last, new_ends[k] = found_end or _point(op, dim, ends[k], f"end{axis}", step)
+        shown = read_cut(op, axis, op.elsewhere(1, "starts")[k : k + 1])
+        first, new_starts[k] = shown or _start(op, dim, axis, starts[k], step)
+        shown = read_cut(op, axis, op.elsewhere(2, "ends")[k : k + 1])
+        last, new_ends[k] = shown or _end(op, dim, axis, starts[k], ends[k], step)
         if first.number is None and starts[k].traced >= 0:
             op.at_least(first, 0)  # below 0 it would count from the end
         if first == 0 and last == dim.size and step == 1:
@@ -80,13 +75,32 @@ def slice_(op: Site) -> None:
             continue
         axes[axis] = length = between(dim, first, last, step)
         if length.traced > 0:
-            # An empty piece does no harm in a Concat, as in a shift by one step at a length of 1.
-            joins = {user.op_type for user in op.node.successors()} == {"Concat"}
-            op.at_least(length.size, 0 if joins and not op.node.outputs[0].is_graph_output() else 1)
+            op.at_least(length.size, 0 if _may_be_empty(op.node) else 1)
         op.across([dim], How.CUT)
     op.operand(1, starts, new_starts, attribute=("starts", 10))
     op.operand(2, ends, new_ends, attribute=("ends", 10))
     op.output(axes)
+
+
+def _start(op: Site, dim: Dim, axis: int, start: Size, step: int) -> tuple[Size, Size]:
+    """Return the same as `_point`. The 1 in `x[1::2]` is the stride's phase, and no size."""
+    is_phase = 0 < (start.number or 0) < min(step, dim.traced)
+    return (start, start) if is_phase else _point(op, dim, start, f"start{axis}")
+
+
+def _end(op: Site, dim: Dim, axis: int, start: Size, end: Size, step: int) -> tuple[Size, Size]:
+    """Return the same as `_point`, unless an idiom knows what the end stands for."""
+    if step == 1 and _may_trim(op, start, f"end{axis}"):
+        for read in END_READERS:
+            if (meaning := read(op, dim, start, end)) is not None:
+                return meaning, meaning
+    return _point(op, dim, end, f"end{axis}", step)
+
+
+def _may_be_empty(node: ir.Node) -> bool:
+    """An empty piece does no harm in a Concat, as in a shift by one step at a length of 1."""
+    is_joined = {user.op_type for user in node.successors()} == {"Concat"}
+    return is_joined and not node.outputs[0].is_graph_output()
 
 
 @lifts("Slice")
@@ -135,9 +149,7 @@ def _literal(dim: Dim, stored: Size, is_end: bool) -> Size:
 def _point(op: Site, dim: Dim, stored: Size, topic: str, step: int = 0) -> tuple[Size, Size]:
     """A cut point as a position, and as the operand should spell it. Ends pass their `step`."""
     number, whole = stored.number, dim.traced
-    steady = number is None or number == 0 or abs(number) >= HUGE or dim.static
-    known = all(symbol.recorded and symbol.kind is not Kind.DATA for symbol in dim.size.symbols)
-    if number is None or steady or not op.repairing or not known or abs(number) > whole:
+    if number is None or not op.repairing or not _may_follow(dim, number):
         return _literal(dim, stored, step > 0), stored
     if number == whole and step and _may_be_as_an_output(op, dim):
         end = op.maybe_baked(number)
@@ -161,6 +173,12 @@ def _point(op: Site, dim: Dim, stored: Size, topic: str, step: int = 0) -> tuple
         position = cut_point(op, dim, number, topic)
     op.note(RollPoint(number, dim.size, position))
     return position, position - dim.size if number < 0 else position
+
+
+def _may_follow(dim: Dim, number: int) -> bool:
+    """Return whether a cut point may stand for a size: it lies inside an axis that was traced."""
+    is_traced = all(s.recorded and s.kind is not Kind.DATA for s in dim.size.symbols)
+    return is_traced and not dim.static and 0 < abs(number) <= min(dim.traced, HUGE - 1)
 
 
 def read_cut(op: Site, axis: int, stored: list[Series]) -> tuple[Size, Size] | None:

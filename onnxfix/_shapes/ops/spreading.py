@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfix._rewrite.expr import Result, arange, call, reshape, scalar, sizes
+from onnxfix._rewrite.expr import OwnOutput, arange, call, reshape, scalar, sizes
 from onnxfix._shapes.analysis import How, Lane, Origin
 from onnxfix._shapes.facts import Unenforced
 from onnxfix._shapes.lift import Lift
@@ -141,7 +141,7 @@ def lift_unpool(lift: Lift) -> None:
     lift.edit.operands = {0: lift.merged(0), 1: indices}
     if lift.has(2):
         lift.edit.operands[2] = sizes([lift.batch * first, *lift.result[1:]])
-    lift.edit.results[0] = reshape(Result(), [lift.batch, *lift.result])
+    lift.edit.results[0] = reshape(OwnOutput(), [lift.batch, *lift.result])
 
 
 @rule("Col2Im")

@@ -7,6 +7,8 @@ from onnxfix._shapes.site import Site
 from onnxfix._sizes.algebra import Kind
 from onnxfix._sizes.dims import Dim
 
+Seen = list[tuple[int, ...] | None]  # the shape of each output in one run
+
 
 def observed(op: Site) -> None:
     """Guess that rows run along axis 0, and that an axis which kept its size is the same axis.
@@ -22,26 +24,37 @@ def observed(op: Site) -> None:
         if op.tensor(index).shape and op.tensor(index).origin is not Origin.CONSTANT
     }
     seen = [op.analysis.reading.observed.get(value.name or "") for value in op.node.outputs]
+    if all(shape is None for shape in seen):
+        return
     if not shapes:
-        for index, numbers in enumerate(seen):
-            if numbers is not None and all(op.tensor(i).shape is not None for i in op.present()):
-                op.output(numbers, index)
-    if not shapes or all(shape is None for shape in seen):
-        return
-    if ragged := [s for s in shapes.values() if any(dim.size.has(Kind.DATA) for dim in s)]:
+        _keep_as_seen(op, seen)
+    elif ragged := [s for s in shapes.values() if any(dim.size.has(Kind.DATA) for dim in s)]:
         _follow_data(op, ragged[0], seen)
-        return
+    else:
+        _follow_rows(op, shapes, seen)
+
+
+def _keep_as_seen(op: Site, seen: Seen) -> None:
+    """Constants and scalars give the same shapes in every run."""
+    if all(op.tensor(index).shape is not None for index in op.present()):
+        for index, numbers in enumerate(seen):
+            if numbers is not None:
+                op.output(numbers, index)
+
+
+def _follow_rows(op: Site, shapes: dict[int, Shape], seen: Seen) -> None:
     first = next(iter(shapes.values()))
-    rows = [
-        index
-        for index in op.present()
-        if (shape := op.tensor(index).shape)
-        and shape[0].traced == first[0].traced
-        and (
-            index in shapes or (1 < len(shape) <= len(first) and shape[1].traced == first[1].traced)
+
+    def has_rows(index: int) -> bool:
+        """A constant must match in its second axis too, or it may be a weight."""
+        shape = op.tensor(index).shape
+        if not shape or shape[0].traced != first[0].traced:
+            return False
+        return index in shapes or (
+            1 < len(shape) <= len(first) and shape[1].traced == first[1].traced
         )
-    ]
-    lane = op.lane(*((index, 0) for index in rows))
+
+    lane = op.lane(*((index, 0) for index in op.present() if has_rows(index)))
     for index, numbers in enumerate(seen):
         if numbers is not None:
             axes: list[Lane | Dim] = [_like(op, shapes, a, n) for a, n in enumerate(numbers)]
@@ -52,7 +65,7 @@ def observed(op: Site) -> None:
         op.across([first[0]], How.OTHER)
 
 
-def _follow_data(op: Site, operand: Shape, seen: list[tuple[int, ...] | None]) -> None:
+def _follow_data(op: Site, operand: Shape, seen: Seen) -> None:
     """One run shows one count, as of the boxes that were kept, and other data gives another."""
     for index, numbers in ((i, numbers) for i, numbers in enumerate(seen) if numbers):
         dims = []

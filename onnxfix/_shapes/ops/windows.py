@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfix._rewrite.expr import Result, call, reshape, scalar
+from onnxfix._rewrite.expr import OwnOutput, call, reshape, scalar
 from onnxfix._shapes.analysis import How, Lane
 from onnxfix._shapes.lift import Lift
 from onnxfix._shapes.registry import lifts, rule
@@ -184,8 +184,8 @@ def only_unpooled(pool: ir.Node) -> bool:
 def lift_pool_with_indices(lift: Lift) -> None:
     shape = [lift.batch, *lift.result]
     lift.edit.operands[0] = lift.merged(0)
-    within_row = call("Mod", Result(1), scalar(product(lift.row(0))))
-    lift.edit.results = {0: reshape(Result(), shape), 1: reshape(within_row, shape)}
+    within_row = call("Mod", OwnOutput(1), scalar(product(lift.row(0))))
+    lift.edit.results = {0: reshape(OwnOutput(), shape), 1: reshape(within_row, shape)}
 
 
 @rule("STFT")

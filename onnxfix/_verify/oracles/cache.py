@@ -37,9 +37,10 @@ def compare(validation: Validation) -> list[Comparison]:
         return []
     found = []
     for decoder in (_Decoder(validation, *pair) for pair in _summed_lengths(validation)):
-        for sizes, first in decoder.trials() if decoder.extended and decoder.is_causal() else ():
-            with contextlib.suppress(RunError):
-                found += decoder.compare(sizes, first)
+        if decoder.extended and decoder.is_causal():
+            for sizes, first in decoder.trials():
+                with contextlib.suppress(RunError):
+                    found += decoder.compare(sizes, first)
     return found
 
 

@@ -26,15 +26,15 @@ def coupling_note(node: ir.Node, message: str, advice: str | None = None) -> Fin
     return Finding("coupled-rows", label(node), "note", message, advice=advice)
 
 
-def how_rows_meet(validation: Validation, batch: str) -> set[How] | None:
-    """How the rows meet, which may be not at all. None if the original then gives no answer."""
+def how_samples_mix(validation: Validation, batch: str) -> set[How] | None:
+    """Return how the samples mix, which may be not at all. None if the original is no oracle."""
     analysis, symbol = validation.analysis, validation.binding.symbols[batch]
     if any(node.op_type in SEEDED for node in analysis.nodes):
         return None
     if validation.candidate.unbatched is not None:  # the batch was added by rows
         return set()
     mixing = [] if roles.only_routes(analysis, symbol) else roles.mixing(analysis, symbol)
-    meeting = {across.how for across in mixing}
+    kinds = {across.how for across in mixing}
     stranger = next((a.node for a in mixing if a.how not in (How.EXTREME, How.MEAN)), None)
     obstacles = {
         "works across the batch": stranger
@@ -49,11 +49,11 @@ def how_rows_meet(validation: Validation, batch: str) -> set[How] | None:
         if node is not None:
             validation.no_oracle[batch] = f"{label(node)} {what}, so samples were not compared"
             return None
-    return meeting
+    return kinds
 
 
 def note_if_mixed(validation: Validation, runs: Sequence[Run], is_shown: bool) -> None:
-    """Note where the samples meet, if one is seen to depend on another, or that `is_shown`.
+    """Note where the samples mix, if one is seen to depend on another, or that `is_shown`.
 
     A node that works across the batch is not enough, since what follows may undo it: a softmax is
     the same whichever maximum is taken off, and chosen elements may be put back.
@@ -75,12 +75,13 @@ def samples_mix(validation: Validation, sizes: Sizes, feed: Feed) -> bool:
     rows = Rows(validation.runner, validation.staged, count, validation.request.batch_axes)
     with contextlib.suppress(RunError, ValueError):  # sequences of tensors cannot be joined
         both, before = rows.join(feed, validation.feed(sizes, seed=2)), validation.run(feed)
-        for kept in sorted({0, count - 1}) if count > 1 else ():
-            order = [row + count * (row != kept) for row in range(count)]
-            after = validation.run(rows.pick(both, 2 * count, order))
-            outputs = zip(validation.analysis.model.graph.outputs, before, after, strict=True)
-            if any(_moves(validation, count, kept, *output) for output in outputs):
-                return True
+        if count > 1:
+            for kept in sorted({0, count - 1}):
+                order = [row + count * (row != kept) for row in range(count)]
+                after = validation.run(rows.pick(both, 2 * count, order))
+                outputs = zip(validation.analysis.model.graph.outputs, before, after, strict=True)
+                if any(_moves(validation, count, kept, *output) for output in outputs):
+                    return True
     return False
 
 

@@ -21,6 +21,6 @@ def compare(validation: Validation) -> list[Comparison]:
         run = Run(validation.request.sizes, baseline.feed, validation.run(baseline.feed))
         want = list(map(as_row, baseline.outputs, run.outputs))
         if not validation.runner.tolerance.compare_all(validation.staged.names, run.outputs, want):
-            told = varying_outputs(validation, run, want)
-            return [Comparison(OracleKind.ORIGINAL, baseline.subject, sizes, told)]
+            varying = varying_outputs(validation, run, want)
+            return [Comparison(OracleKind.ORIGINAL, baseline.subject, sizes, varying)]
     return []

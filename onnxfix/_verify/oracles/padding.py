@@ -87,7 +87,7 @@ def _compare_at(validation: Validation, sizes: Sizes) -> list[Comparison]:
     padded = [
         runner.run(baseline.staged, _padded(validation, feed, masks, seed)) for seed in (2, 3, 4)
     ]
-    doubt, usable = None, []
+    inconclusive, usable = None, []
     values = validation.analysis.model.graph.outputs
     for value, result, traced, *arrays in zip(values, got, baseline.outputs, *padded, strict=False):
         if validation.analysis.tensors[value].origin is Origin.SHAPES:
@@ -116,12 +116,16 @@ def _compare_at(validation: Validation, sizes: Sizes) -> list[Comparison]:
                 f"{value.name!r} differs from the original's on the same input, padded: {found.why}"
             )
             raise validation.refusal(None, sizes, message)
-        doubt = f"it is close to {source}, but {found.why}" if found else doubt
+        inconclusive = f"it is close to {source}, but {found.why}" if found else inconclusive
     if not usable or not all(usable):
         return []
     for name, size in sizes.items():
         validation.tried[name].add(size)
-    return [Comparison(OracleKind.PADDED, source, sizes, frozenset(validation.staged.names), doubt)]
+    return [
+        Comparison(
+            OracleKind.PADDED, source, sizes, frozenset(validation.staged.names), inconclusive
+        )
+    ]
 
 
 def _counts_from_the_end(validation: Validation, name: str, feed: Feed) -> bool:

@@ -111,14 +111,16 @@ def _record(
         raise validation.refusal(
             None, run.sizes, f"the result differs from {source}: {found.why}", ADVICE
         )
-    doubt = f"at {where(run.sizes)} it is close to {source}, but {found.why}" if found else None
-    told = varying_outputs(validation, run, want)
+    inconclusive = (
+        f"at {where(run.sizes)} it is close to {source}, but {found.why}" if found else None
+    )
+    varying = varying_outputs(validation, run, want)
     flat = frozenset(name for name in run.sizes if _is_flat(validation, run.feed, name))
     if not found:
         validation.confirmed.append(
-            replace(run, could_fail=told.issuperset(validation.data_outputs))
+            replace(run, could_fail=varying.issuperset(validation.data_outputs))
         )
-    return Comparison(OracleKind.TRUE, source, run.sizes, told, doubt, flat=flat)
+    return Comparison(OracleKind.TRUE, source, run.sizes, varying, inconclusive, flat=flat)
 
 
 def varying_outputs(validation: Validation, run: Run, want: Sequence[Any]) -> frozenset[str]:
@@ -126,21 +128,21 @@ def varying_outputs(validation: Validation, run: Run, want: Sequence[Any]) -> fr
 
     A scaled input would not do: it may pass a threshold that hid a fault from this one.
     """
-    told: frozenset[str] = frozenset()
+    varying: frozenset[str] = frozenset()
     if (
         validation.has_empty_output(run.outputs)
         or run.sizes.keys() != validation.request.sizes.keys()
     ):
-        return told
+        return varying
     for seed in (7, 8, 9):
         with contextlib.suppress(RunError):
             other = validation.run(validation.feed(run.sizes, seed=seed))
-            told |= discriminating(
+            varying |= discriminating(
                 validation.runner.tolerance, validation.staged.names, run.outputs, want, other
             )
-        if told.issuperset(validation.data_outputs):
+        if varying.issuperset(validation.data_outputs):
             break
-    return told
+    return varying
 
 
 def _is_flat(validation: Validation, feed: Feed, name: str) -> bool:
@@ -249,7 +251,7 @@ class _Reference:
                 if off and not validation.is_unstable(validation.staged, feed):
                     _record(validation, run, want, self.name, off)
 
-    def _on_amplified_inputs(self, quiet: Run, told: frozenset[str]) -> list[Comparison]:
+    def _on_amplified_inputs(self, quiet: Run, varying: frozenset[str]) -> list[Comparison]:
         """Compare on each real example and on louder inputs, twice or until each output tells."""
         validation, real = self.validation, len(self.validation.real_feeds())
         found: list[Comparison] = []
@@ -264,8 +266,8 @@ class _Reference:
                 ):
                     continue
                 found.append(_record(validation, run, want, self.name, off))
-                told |= found[-1].discriminating
-                if told.issuperset(validation.data_outputs) and found[1:] and position >= real:
+                varying |= found[-1].discriminating
+                if varying.issuperset(validation.data_outputs) and found[1:] and position >= real:
                     break
         return found
 

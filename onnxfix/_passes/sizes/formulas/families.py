@@ -58,10 +58,8 @@ def ramp(constant: Constant) -> Fit | None:
 
     def ask(axis: int, step: float, default: str | None) -> str:
         message = f"values rise by {step:.4g} along {axes[axis]}, which may depend on its size"
-        options, topic = (
-            ["step", "span", "cells"],
-            f"input{constant.index}.{axes[axis].symbols[0].name}",
-        )
+        options = ["step", "span", "cells"]
+        topic = f"input{constant.index}.{axes[axis].symbols[0].name}"
         return constant.choices.ask(
             STEP, constant.node, message, options, default=default, topic=topic, along=[axes[axis]]
         )

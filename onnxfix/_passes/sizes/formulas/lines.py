@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 import numpy as np
+import numpy.typing as npt
 
 from onnxfix._rewrite.expr import Expr, arange, call, cast, const, scalar, sizes
 from onnxfix._shapes.priors import SMALL
@@ -80,16 +81,8 @@ def line(
         reading = "step"
         normalised = count < 4 and array.dtype.kind == "f" and np.abs(array).max() == 1
         if (normalised or not whole) and len(lengths) == 1:
-            ends = np.concatenate([base[moving], (base + step * (count - 1))[moving]])
-            spans = np.allclose(ends, np.round(ends)) and lengths[0] * 64 % 1 != 0
-            edges = np.concatenate(
-                [(base - step / 2)[moving], (base + step * (count - 0.5))[moving]]
-            )
-            # Cells that fill -1..1 or 0..1 exactly are normalised, unless they are very few.
-            centres = count > SMALL and bool(np.isin(edges.round(5), (-1, 0, 1)).all())
-            reading = ask(
-                axis, float(lengths[0]), "span" if spans else "cells" if centres else None
-            )
+            likely = _likely_reading(base[moving], step[moving], count, lengths[0])
+            reading = ask(axis, float(lengths[0]), likely)
         if reading == "span":
             position = call("Div", position, call("Max", scalar(size - 1, work), const(1, work)))
             step = step * (count - 1)
@@ -97,14 +90,9 @@ def line(
             centre = 0.5 if np.allclose(np.abs(first) % 1, 0.5) else 0
             position = call("Div", call("Add", position, const(centre, work)), scalar(size, work))
             base, step = base - step * centre, step * count
-        elif not np.isin(first, ROUND_STARTS).any():
-            shift = _shift(first, size, start)
-            if shift is not None:
-                doubled, halves = shift
-                offset = scalar(doubled if halves else doubled // 2, work)
-                offset = call("Mul", offset, const(0.5, work)) if halves else offset
-                position = call("Add", position, offset)
-                base = base - step * (doubled.traced / 2 if halves else doubled.traced // 2)
+        elif not np.isin(first, ROUND_STARTS).any() and (shift := _shift(first, size, start)):
+            offset, traced = _offset(*shift, work)
+            position, base = call("Add", position, offset), base - step * traced
         grown = stride(int(lengths[0])) if whole and len(lengths) == 1 else None
         if grown is not None:
             position, step = call("Mul", position, scalar(grown, work)), np.sign(step)
@@ -113,6 +101,23 @@ def line(
     for term in [*terms[1:], *([const(base, work)] if base.any() or base.size > 1 else [])]:
         total = call("Add", total, term)
     return cast(total, work, array.dtype)
+
+
+def _likely_reading(base: np.ndarray, step: np.ndarray, count: int, length: float) -> str | None:
+    """Return "span" for `linspace(0, 1, n)`, and "cells" for `(arange(n) + 0.5) / n`."""
+    ends = np.concatenate([base, base + step * (count - 1)])
+    if np.allclose(ends, np.round(ends)) and length * 64 % 1 != 0:
+        return "span"
+    # Cells that fill -1..1 or 0..1 exactly are normalised, unless they are very few.
+    edges = np.concatenate([base - step / 2, base + step * (count - 0.5)])
+    return "cells" if count > SMALL and np.isin(edges.round(5), (-1, 0, 1)).all() else None
+
+
+def _offset(doubled: Size, has_halves: bool, work: npt.DTypeLike) -> tuple[Expr, float]:
+    """Return half of `doubled`, and its traced value."""
+    if has_halves:
+        return call("Mul", scalar(doubled, work), const(0.5, work)), doubled.traced / 2
+    return scalar(doubled // 2, work), doubled.traced // 2
 
 
 def quantized_cells(array: np.ndarray, axes: Axes, scale: float) -> Expr | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,6 +23,7 @@ PASSES_THROUGH = CARRIERS | MIXERS | set(REDUCTIONS)
 # A factor may as well be applied after these, and so belongs to a sum that follows them.
 SCALING = (*VIEWS, *family("Mul Div Where Relu Cast Dropout Identity Transpose Trilu"))
 AHEAD = 3  # nodes
+COMPARISONS = (*ORDERINGS, "Equal")
 
 
 @dataclass(frozen=True)
@@ -31,40 +32,53 @@ class Mark:
 
     size: Size
     how: How
-    rivalled: bool = False  # a fixed axis of the same length was summed over as well
+    fits_a_fixed_axis: bool = False  # a fixed axis of the same length was summed over as well
+
+
+Reaches = dict[Mark, int]  # how many more nodes each mark travels
 
 
 def find(
     analysis: ShapeAnalysis, ramps: Mapping[ir.Node, list[Size]], edited: Container[str]
 ) -> Iterator[Match]:
-    """`edited` has the nodes whose matches have been taken so far."""
+    """Yield each such number. `edited` has the nodes whose matches have been taken so far."""
     sources = _sources(analysis)
-    marks: dict[ir.Value, dict[Mark, int]] = {}
+    marks: dict[ir.Value, Reaches] = {}
     for node in analysis.nodes:
-        counted = ramps.get(node, ())
-        own = dict.fromkeys((Mark(size, How.POSITION) for size in counted), REACH[How.POSITION])
-        if node.op_type in PASSES_THROUGH:
-            for value in node.inputs if node.op_type in MIXERS else node.inputs[:1]:
-                for mark, reach in marks.get(value, {}).items() if value is not None else ():
-                    own[mark] = max(own.get(mark, 0), reach - 1)
-        count = _count(analysis, node)
-        own = {
-            replace(mark, rivalled=True) if count == mark.size.traced else mark: reach
-            for mark, reach in own.items()
-            if reach > 0
-        }
+        own = _arriving(analysis, node, marks, ramps.get(node, ()))
         fresh = sources.get(node, [])
         if any(mark.how is How.DOT for mark in fresh) and _is_weighted_mean(node, edited):
             fresh = []
         yield from _examine(analysis, node, list(own), sources)
         if key(node) in edited and node.op_type in ("Div", "Mul"):  # a sum is divided only once
             own = {m: reach for m, reach in own.items() if m.how not in (How.SUM, How.DOT)}
-        sums = [m.size for m in own if m.how == How.SUM and m not in fresh]
-        fresh = fresh + [Mark(m.size * s, How.SUM) for m in fresh if m.how == How.SUM for s in sums]
-        if own or fresh:
+        if leaving := own | {mark: REACH[mark.how] for mark in _with_nested_sums(fresh, own)}:
             # Only the indices of a TopK are positions.
-            for value in node.outputs[1:] if node.op_type == "TopK" else node.outputs:
-                marks[value] = own | {mark: REACH[mark.how] for mark in fresh}
+            results = node.outputs[1:] if node.op_type == "TopK" else node.outputs
+            marks |= dict.fromkeys(results, leaving)
+
+
+def _arriving(
+    analysis: ShapeAnalysis, node: ir.Node, marks: Mapping[ir.Value, Reaches], ramps: Iterable[Size]
+) -> Reaches:
+    """Return the marks that reach a node from its operands, and those of its own ramps."""
+    found = dict.fromkeys((Mark(size, How.POSITION) for size in ramps), REACH[How.POSITION])
+    if node.op_type in PASSES_THROUGH:
+        for value in filter(None, node.inputs if node.op_type in MIXERS else node.inputs[:1]):
+            for mark, reach in marks.get(value, {}).items():
+                found[mark] = max(found.get(mark, 0), reach - 1)
+    count = _count(analysis, node)
+    return {
+        replace(mark, fits_a_fixed_axis=True) if count == mark.size.traced else mark: reach
+        for mark, reach in found.items()
+        if reach > 0
+    }
+
+
+def _with_nested_sums(fresh: list[Mark], earlier: Iterable[Mark]) -> list[Mark]:
+    """A sum over `width` of a sum over `height` is also one over `height*width`."""
+    sums = [m.size for m in earlier if m.how == How.SUM and m not in fresh]
+    return fresh + [Mark(m.size * s, How.SUM) for m in fresh if m.how == How.SUM for s in sums]
 
 
 def _is_weighted_mean(product_: ir.Node, edited: Container[str]) -> bool:
@@ -111,7 +125,9 @@ def _factors(analysis: ShapeAnalysis, mark: Mark) -> Iterator[Form]:
     """What a marked value may be multiplied by, the likeliest first."""
     size, count = mark.size, mark.size.traced
     if mark.how in (How.SUM, How.CUT) or (mark.how == How.DOT and count > 2):
-        yield Form(ONE, size, sure=not mark.rivalled and (mark.how != How.DOT or count > 4))
+        yield Form(
+            ONE, size, sure=not mark.fits_a_fixed_axis and (mark.how != How.DOT or count > 4)
+        )
     if mark.how == How.MEAN and count > 2:
         yield Form(size, size - 1, sure=count > 3)
         yield Form(size, ONE, sure=False)
@@ -134,38 +150,55 @@ def _extents(analysis: ShapeAnalysis, mark: Mark) -> list[Size]:
 def _examine(
     analysis: ShapeAnalysis, node: ir.Node, marks: list[Mark], sources: dict[ir.Node, list[Mark]]
 ) -> Iterator[Match]:
-    kind, compares = node.op_type, node.op_type in (*ORDERINGS, "Equal")
+    """Yield each constant operand of the node that equals a function of a marked size."""
+    kind, compares = node.op_type, node.op_type in COMPARISONS
     if not compares and kind not in ("Mul", "Div", "Mod", "Add", "Sub", "Min", "Clip"):
         return
     for index in range(len(node.inputs)):
         if (array := constant(analysis, node, index)) is None or not is_uniform(array):
             continue
-        far: list[Form] = []
         if kind == "Mul" or (kind in ("Div", "Mod") and index == 1):
-            next_ = (m for user in node.successors() for m in sources.get(user, ()))
-            sums = (f for m in next_ if m.how == How.SUM for f in _factors(analysis, m))
-            forms = [replace(form, sure=False) for form in sums if form.sure]
-            forms += [form for mark in marks for form in _factors(analysis, mark)]
-            far = list(_means_ahead(analysis, node, sources))
-            if kind != "Mul":
-                forms, far = ([form.inverse() for form in group] for group in (forms, far))
+            near, far = _as_a_factor(analysis, node, marks, sources)
         else:
-            sure = compares and _is_ramp(analysis, node, 1 - index)
-            positions = [m for m in marks if m.how == How.POSITION and kind not in ("Div", "Mod")]
-            forms = [
-                Form(extent, ONE, sure and extent.traced > SMALL and mark.size - extent in (0, 1))
-                for mark in positions
-                for extent in _extents(analysis, mark)
-                if extent.traced > 3
-            ]
-        for group, common in ((forms, compares), (far, True)):
+            near, far = _as_a_position(analysis, node, index, marks), []
+        for group, is_common in ((near, compares), (far, True)):
             if fitting := {str(form): form for form in group if form.fits(array.flat[0])}:
                 readings = [
                     [replace(form, sure=form.sure or _is_unbiasing(analysis, node, form))]
                     for form in fitting.values()
                 ]
-                yield Match(node, index, array, readings, common)
+                yield Match(node, index, array, readings, is_common)
                 break
+
+
+def _as_a_factor(
+    analysis: ShapeAnalysis, node: ir.Node, marks: list[Mark], sources: dict[ir.Node, list[Mark]]
+) -> tuple[list[Form], list[Form]]:
+    """Return what the operand of a Mul or a Div may be: by nearby sums, and by later ones."""
+    following = (m for user in node.successors() for m in sources.get(user, ()))
+    sums = (f for m in following if m.how == How.SUM for f in _factors(analysis, m))
+    near = [replace(form, sure=False) for form in sums if form.sure]
+    near += [form for mark in marks for form in _factors(analysis, mark)]
+    far = list(_means_ahead(analysis, node, sources))
+    if node.op_type == "Mul":
+        return near, far
+    return [form.inverse() for form in near], [form.inverse() for form in far]
+
+
+def _as_a_position(
+    analysis: ShapeAnalysis, node: ir.Node, index: int, marks: list[Mark]
+) -> list[Form]:
+    """Return the lengths that positions may be compared with or moved by, as in `arange < 12`."""
+    if node.op_type in ("Div", "Mod"):
+        return []
+    sure = node.op_type in COMPARISONS and _is_ramp(analysis, node, 1 - index)
+    return [
+        Form(extent, ONE, sure and extent.traced > SMALL and mark.size - extent in (0, 1))
+        for mark in marks
+        if mark.how == How.POSITION
+        for extent in _extents(analysis, mark)
+        if extent.traced > 3
+    ]
 
 
 def _means_ahead(
