@@ -33,8 +33,8 @@ def holds(conditions: Iterable[Condition], values: Mapping[Symbol, Any]) -> Any:
 
 
 def sizes_to_try(symbol: Symbol) -> np.ndarray:
-    around = np.arange(max(symbol.traced - DENSE, 1), symbol.traced + DENSE)
-    return np.union1d(np.arange(1, DENSE), around)
+    around = np.arange(max(symbol.traced - DENSE, DENSE), symbol.traced + DENSE)
+    return np.concatenate([np.arange(1, DENSE), around])
 
 
 def pinned(condition: Condition) -> list[Symbol]:

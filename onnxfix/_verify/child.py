@@ -4,6 +4,7 @@ This imports nothing heavy, so that the command can start the process before it 
 """
 
 import contextlib
+import math
 import os
 import pickle
 import signal
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
@@ -28,6 +30,7 @@ _LAUNCH = (
 )
 _WORKER = Path(__file__).absolute().with_name("worker.py")
 _GREETING = "onnxfix worker\n"
+_WATCH_SECONDS = 0.05  # by which a deadline may be overrun
 _SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
 
 
@@ -74,6 +77,9 @@ class Child:
             raise not_started(error) from error
         self._requests = cast(IO[bytes], self._process.stdin)
         self._replies = cast(IO[bytes], self._process.stdout)
+        # One thread keeps all deadlines. To start a timer takes longer than most requests do.
+        self._due, self._stopped = math.inf, threading.Event()
+        threading.Thread(target=self._watch, daemon=True).start()
 
     def alive(self) -> bool:
         return self._process.poll() is None
@@ -92,10 +98,8 @@ class Child:
 
     @contextlib.contextmanager
     def _deadline(self, seconds: float) -> Iterator[None]:
-        timer = threading.Timer(min(seconds, seconds_left()), self._expire)
-        timer.daemon = True
+        self._due = time.monotonic() + min(seconds, seconds_left())
         try:
-            timer.start()
             yield
         except (EOFError, OSError, pickle.UnpicklingError):
             raise self._post_mortem(seconds) from None
@@ -103,13 +107,16 @@ class Child:
             self.stop()  # a reply is still owed, and would answer the wrong request
             raise
         finally:
-            timer.cancel()
+            self._due = math.inf
         if self._expired:
             self.stop()
 
-    def _expire(self) -> None:
-        self._expired = True
-        self._process.kill()
+    def _watch(self) -> None:
+        while not self._stopped.wait(_WATCH_SECONDS):
+            if time.monotonic() > self._due:
+                self._expired = True
+                self._process.kill()
+                return
 
     def _post_mortem(self, seconds: float) -> TimeoutError | ChildDiedError:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -125,6 +132,7 @@ class Child:
         return ChildDiedError(cause, last_words[:1000])
 
     def stop(self) -> None:
+        self._stopped.set()
         self._process.kill()
         self._process.wait()
         for stream in (self._requests, self._replies, self._log):
