@@ -50,9 +50,10 @@ def _stays_fixed(node: str | None, why: str, advice: str | None = None) -> Findi
 
 def _candidates(start: Start) -> Iterator[Request]:
     """Axis 0, or axis 1 where rows along axis 0 mix and those along axis 1 do not."""
-    values = [
-        v for v in real_inputs(start.loop.model) if isinstance(v.type, ir.TensorType) and v.shape
-    ]
+    sampler = start.loop.job.sampler
+    settings = {name for name, role in sampler.roles.items() if role.entries} if sampler else set()
+    tensors = (v for v in real_inputs(start.loop.model) if isinstance(v.type, ir.TensorType))
+    values = [value for value in tensors if value.shape and value.name not in settings]
     if not values or any(map(is_lone_image, values)):
         return
     states = {}

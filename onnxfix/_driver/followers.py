@@ -66,8 +66,8 @@ def derive(loop: PassLoop, request: Request) -> Request:
     while found := next(_ties(_analyse(loop, trial), trial, list(spots)), None):
         trial = trial.with_axes(follows=dict([found]))
     loose = {name: trial.axes[name].size for name in spots if trial.axes[name].follows is None}
-    tied = trial.fixing(loose)
-    for name in (name for name in spots if name not in loose):
+    tied = fixing(trial, loose)
+    for name in (name for name in spots if name in tied.axes):
         tied = _renamed(tied, name, str(tied.axes[name].follows))
     return tied
 

@@ -149,6 +149,11 @@ def _inputs_among(uses: list[tuple[ir.Node, int]]) -> list[ir.Value]:
     return [value for value in values if value is not None and value.is_graph_input()]
 
 
+def is_from_an_input(node: ir.Node, index: int) -> bool:
+    """Return whether the elements of a graph input flow into this operand."""
+    return bool(_inputs_among(behind(node, index)))
+
+
 def _has_a_number_per_row(value: ir.Value) -> bool:
     whole = value.dtype is not None and value.dtype.is_integer()
     return whole and value.shape is not None and all(dim == 1 for dim in value.shape[1:])

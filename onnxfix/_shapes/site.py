@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +32,10 @@ MAX_ENTRIES = 64  # a longer tensor is not a list of sizes
 
 class UnderivableError(Exception):
     """The rule lacks something that it needs, so the outputs' shapes stay unknown."""
+
+    def __init__(self, setting: int | None = None, untouched: Collection[int] = ()) -> None:
+        self.setting = setting  # the operand whose values it lacks, such as a Resize's scales
+        self.untouched = untouched  # the axes of the result that no such values change
 
 
 class Turn(enum.IntEnum):
@@ -141,7 +145,7 @@ class Site:
             return None if found is None else np.ravel(found).tolist()
         numbers = [size.number for size in self.entries(index)]
         if None in numbers:
-            raise UnderivableError
+            raise UnderivableError(index)
         return [n for n in numbers if n is not None]
 
     def entries(self, index: int, attribute: str = "") -> list[Size]:

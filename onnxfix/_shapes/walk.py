@@ -15,6 +15,7 @@ from onnxfix._shapes.analysis import Reading, Shape, ShapeAnalysis, Tensor
 from onnxfix._shapes.facts import Unruled
 from onnxfix._shapes.ops.creation import keep_as_number
 from onnxfix._shapes.registry import operator_of
+from onnxfix._shapes.roles import is_from_an_input
 from onnxfix._shapes.site import Place, Site, UnderivableError, Unknowns
 from onnxfix._sizes.algebra import Kind, SizeSource
 from onnxfix._sizes.dims import Dim
@@ -133,6 +134,7 @@ class _Walk:
 
     def _node(self, node: ir.Node) -> Site:
         site, rule = self._site(node), operator_of(node).shape
+        setting: int | None = None  # the operand that an input sets the node up by
         try:
             if rule is None or key(node) in self.analysis.reading.overruled:
                 raise UnderivableError
@@ -141,8 +143,10 @@ class _Walk:
             values.fold(site)
             if len(site.results) != len(node.outputs):
                 raise ValueError("its bodies give another number of outputs")
-        except UnderivableError:
+        except UnderivableError as error:
             site.note(Unruled())
+            if error.setting is not None and is_from_an_input(node, error.setting):
+                setting, untouched = error.setting, error.untouched
         except (IndexError, ValueError) as error:
             # Either the node contradicts its operands, and the runtime will say so, or the rule
             # has a bug. The fact then ends in the finding `rule-failed`.
@@ -151,7 +155,9 @@ class _Walk:
         else:
             return site
         site = self._site(node)
-        ops.observed(site)
+        ops.observed(site, setting)
+        if setting is not None:
+            ops.forget_observed_sizes(site, but=untouched)
         return site
 
     def _site(self, node: ir.Node) -> Site:

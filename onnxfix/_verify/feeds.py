@@ -39,6 +39,11 @@ class Sampler:
             is_mask(value) and value.name not in self.samples
         )
 
+    def is_setting(self, name: str, array: Any) -> bool:
+        """Return whether an input is one number and no index, or sets an operator up."""
+        role = self.roles.get(name)
+        return getattr(array, "size", 0) == 1 if role is None else bool(role.entries)
+
     def feed(self, shapes: Shapes, sizes: Mapping[str, int], seed: int = 0) -> dict[str, Any]:
         count = sum(math.prod(shape or ()) for shape in shapes.values())
         if count * 8 > self.gibibytes * 2**30:
@@ -102,8 +107,8 @@ class Sampler:
     ) -> Any:
         assert value.dtype is not None
         role, whole = self.roles.get(value.name or ""), not value.dtype.is_floating_point()
-        if role is not None and role.entries:
-            return np.reshape([value_at(entry, sizes) for entry in role.entries], shape)
+        if role is not None and role.entries:  # it may have been given a batch since
+            return np.resize([value_at(entry, sizes) for entry in role.entries], shape)
         if self.style in ("ones", "zeros") and whole:
             return np.full(shape, int(self.style == "ones"))
         if (

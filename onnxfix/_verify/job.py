@@ -192,9 +192,7 @@ class Job:
         current = self.sampler
         assert current is not None
         first = self.given[0].inputs if self.given else {}
-        settings = {
-            n: a for n, a in first.items() if getattr(a, "size", 0) == 1 and n not in current.roles
-        }
+        settings = {n: a for n, a in first.items() if current.is_setting(n, a)}
         found = [replace(current, samples=settings, style=style) for style in STYLES[:2]]
         found += [
             replace(current, samples=samples, style=style)

@@ -75,3 +75,10 @@ def test_declared_axes_that_meet_after_a_stride_are_healthy(build):
 def test_axes_that_were_traced_apart_are_not_taken_as_equal():
     model = both_pooled(dims=(16, 17))
     assert refusal(model, shapes={"a": {2: "n"}, "b": {2: "m"}})[0].code == "fixed-size"
+
+
+def test_axes_that_meet_only_each_other_keep_their_number():
+    body = f"p = {POOL}(a)  s = Add(b, c)  y = Add(p, s)"
+    model = graph("float[2,2,16] a, float[2,2,8] b, float[2,2,8] c", body)
+    fixed = onnxfix.repair(model, shapes={"a": ["batch", 2, "n"]})
+    assert [dims(value) for value in fixed.graph.input[1:]] == [["batch", 2, "n//2"]] * 2

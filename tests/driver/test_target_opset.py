@@ -140,3 +140,16 @@ def test_a_group_norm_keeps_its_scale_for_each_group(opset, is_kept):
     fixed = onnxfix.repair(model, opset=opset, keep_static=True)
     assert_answers(fixed, feed(model), run(model, feed(model)))
     assert ("GroupNormalization" in operators(fixed)) == is_kept
+
+
+def test_a_nearest_resize_of_opset_10_keeps_its_pixels_at_any_scales():
+    model = graph("float[1,2,7,9] x, float[4] s", "y = Resize(x, s)", "float[1,2,?,?] y", opset=10)
+    fixed = onnxfix.repair(model, opset=13, keep_static=True)
+    for scales in OLD_SCALES:
+        arrays = {"x": weights(1, 2, 7, 9), "s": np.float32(scales)}
+        assert_answers(fixed, arrays, run(model, arrays))
+
+
+def test_an_upsample_stays_one_node():
+    model = graph("float[1,2,7,9] x, float[4] s", "y = Upsample(x, s)", "float[1,2,?,?] y", opset=9)
+    assert operators(onnxfix.repair(model, opset=13, keep_static=True)).count("Resize") == 1

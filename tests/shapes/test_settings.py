@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxfix
-from tests.helpers import assert_answers, graph, refusal, run, weights
+from tests.helpers import assert_answers, dims, graph, refusal, run, weights
 
 MODELS = [
     ("int64[2] s", "y = Reshape(x, s)", "float[?,?] y"),
@@ -30,6 +30,30 @@ def test_the_repaired_model_takes_other_scales_than_those_that_were_tried():
     x, s = weights(3, 70), np.array([1, 1, 0.6, 3], np.float32)
     alone = [run(model, {"x": x[[row]], "s": s})[0] for row in range(3)]
     assert_answers(onnxfix.repair(model), {"x": x, "s": s}, [np.concatenate(alone)])
+
+
+@pytest.mark.parametrize(
+    ("setting", "body", "other"),
+    [
+        ("float[4] s", 'r = Resize(x, "", s)', np.float32([1, 1, 3, 3])),
+        ("int64[2] s", "r = Slice(x, starts, ends, s)", np.array([1, 3])),
+        ("int64[2] s", "r, rest = Split<axis=3>(x, s)", np.array([2, 5])),
+    ],
+)
+def test_no_size_that_follows_a_setting_is_baked(setting, body, other):
+    def build(batch):
+        inputs, rest = f"float[{batch},3,5,7] x, {setting}", "y = Reshape(r, flat)"
+        return graph(inputs, f"{body}  {rest}", f"float[{batch},?] y", flat=[batch, -1], **STORED)
+
+    fixed, arrays = onnxfix.repair(build(2)), {"x": weights(3, 3, 5, 7), "s": other}
+    assert_answers(fixed, arrays, run(build(3), arrays))
+    assert dims(fixed.graph.output[0]) == ["batch", 0]
+
+
+def test_the_axes_that_a_setting_leaves_alone_keep_their_sizes():
+    body = 's = Concat<axis=0>(ones, ratio, ratio)  y = Resize(x, "", s)'
+    model = graph("float[batch,3,8,8] x, float[1] ratio", body, "float[?,?,?,?] y", ones=[1.0, 1.0])
+    assert onnxfix.diagnose(model).outputs["y"] == ("batch", 3, None, None)
 
 
 def test_a_target_that_later_nodes_decide_still_needs_an_example():

@@ -184,3 +184,12 @@ def test_an_export_that_is_padded_to_no_power_of_two_rules_that_out():
     also = [build(20), build(48)]
     report = onnxfix.repair_with_report(build(12), also=also, batch="none")[1]
     assert report.axes[0].evidence == "verified"
+
+
+def test_a_pad_that_adds_nothing_at_every_compared_size_verifies_nothing():
+    build = padded_to(lambda seq: 1 << (seq - 1).bit_length())
+    report = onnxfix.repair_with_report(build(16), also=[build(32), build(64)], batch="none")[1]
+    assert report.axes[0].evidence == "inferred"
+    idle = padded_to(lambda seq: seq)
+    report = onnxfix.repair_with_report(idle(16), also=[idle(21), idle(64)], batch="none")[1]
+    assert report.axes[0].evidence == "verified"

@@ -168,7 +168,9 @@ def _lengths(analysis: ShapeAnalysis, symbol: Symbol) -> Iterator[Guess]:
         before = analysis.sizes(source) or ()
         for after in (analysis.sizes(value) or () for value in node.outputs if before):
             for axis, (old, new) in enumerate(zip(before, after, strict=False)):
-                if old.symbols != (symbol,) or new == old or not set(new.symbols) <= {symbol}:
+                is_idle = node.op_type == "Pad" and after == before
+                is_concerned = old.symbols == (symbol,) and set(new.symbols) <= {symbol}
+                if not is_concerned or (new == old and not is_idle):
                     continue
                 if node.op_type in ("Slice", "Split"):
                     yield from _guess(node, new, _halves(old, new))
@@ -228,6 +230,9 @@ def _paddings(length: Size, added: Size) -> dict[str, Size]:
         multiples = (ceil_div(length, block) * block for block in larger)
         padded = (*other_roundings(whole, but=length.atoms), *multiples)
         return {f"padding to {size}": size - length for size in padded}
+    if added == 0:  # the Pad is still there, so it does something at other sizes
+        blocks = [k for k in USUAL_DIVISORS if length.traced % k == 0]
+        return {f"padding to a multiple of {block}": -length % block for block in blocks}
     blocks = priors.blocks(length.traced, length.traced + added.number) if added.number > 0 else []
     amounts = {b: b - length % b if b == added else -length % b for b in blocks}
     return {f"padding to a multiple of {block}": amount for block, amount in amounts.items()}
@@ -277,7 +282,7 @@ def _strided_windows(analysis: ShapeAnalysis, symbol: Symbol) -> Iterator[Guess]
                 filled = total + (size.traced - size) % window.stride
                 yield from _guess(node, total, {"padding that fills the last window": filled})
             if symbol.recorded:
-                for own in _own_paddings(window):
+                for own in (own for own in _own_paddings(window) if total != own):
                     yield from _guess(node, total - own, _paddings(size, total - own))
 
 

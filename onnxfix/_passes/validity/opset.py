@@ -161,7 +161,7 @@ def _convert(model: ir.Model, opset: int) -> ir.Model:
             if not listed:
                 converted.graph.inputs.remove(value)
     if model.opset_imports[""] < 11 <= opset:
-        old_resize.keep_meaning(converted)
+        old_resize.keep_meaning(model, converted)
     _restore(model, converted)
     return converted
 

@@ -18,13 +18,14 @@ from onnxfix._shapes.ops import (
     spreading,
     windows,
 )
-from onnxfix._shapes.ops.unruled import observed
+from onnxfix._shapes.ops.unruled import forget_observed_sizes, observed
 
 __all__ = [
     "attention",
     "control",
     "creation",
     "elementwise",
+    "forget_observed_sizes",
     "fused_attention",
     "indexing",
     "layout",

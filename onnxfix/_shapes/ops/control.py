@@ -173,7 +173,7 @@ def _trips(op: Site, body: ir.Graph, bounds: Bounds) -> Dim:
     for index, start in outer.items():
         if sizes := [size for size in op.entries(index) if size.symbols]:
             return Dim(sizes[0] - start)
-    numbers = {bound: _number(op, bound[0].inputs[bound[1]]) for bound in bounds}
+    numbers = {bound: _number(op, _strip(bound[0].inputs[bound[1]])) for bound in bounds}
     if not numbers or None in numbers.values():
         return op.unknown()
     spans = {bound: (number or 0) - bounds[bound] for bound, number in numbers.items()}

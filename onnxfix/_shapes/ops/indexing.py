@@ -15,6 +15,7 @@ from onnxfix._rewrite.expr import (
 from onnxfix._shapes.analysis import How, Lane, Origin
 from onnxfix._shapes.facts import Stepped, Unenforced
 from onnxfix._shapes.lift import Lift, Row, shifted
+from onnxfix._shapes.ops.slicing import cut_point
 from onnxfix._shapes.priors import NEAR
 from onnxfix._shapes.registry import lifts, rule
 from onnxfix._shapes.roles import listed_axes
@@ -41,7 +42,7 @@ def _indexed(op: Site, dim: Dim, component: int | None = None) -> None:
         return
     if op.repairing and indices.among is not None and indices.among.traced == dim.traced:
         op.equal(dim, indices.among)
-    if indices.counts is not None and (not op.repairing or indices.counts.traced == dim.traced):
+    if indices.counts is not None:
         _read_by_a_counter(op, dim, indices.counts)
     elif indices.peak is not None:
         op.at_least(dim.size, indices.peak + 1)
@@ -53,17 +54,27 @@ def _indexed(op: Site, dim: Dim, component: int | None = None) -> None:
 
 
 def _read_by_a_counter(op: Site, dim: Dim, end: Dim) -> None:
-    """A loop that counts along an axis is taken to go through all of it.
-
-    Where the file does not show the traced length, that is a guess: it may read 5 steps on purpose.
-    """
+    """A loop that reads steps up to `end` of an axis is read like the slice `x[:end]`."""
+    if end.size.has(Kind.DATA) or (dim.static and not end.size.has(Kind.FREE)):
+        return
+    if op.repairing:
+        if end.traced == dim.traced and not dim.static:
+            op.note(Unenforced())
+            op.equal(dim, end)
+        elif (
+            0 < end.traced < dim.traced
+            and end.size.has(Kind.MAYBE_BAKED)
+            and dim.size.has(Kind.FREE)
+        ):
+            op.equal(end, cut_point(op, dim, end.traced, "end"))
+        return
+    count, is_known = end.size.number, not dim.size.has(Kind.DATA)
     is_untraced = any(s.kind is Kind.FREE and not s.recorded for s in dim.size.symbols)
-    if not op.repairing and end.size.has(Kind.FREE):
+    if count and is_known and is_untraced:  # it may be the traced length, or be meant
+        op.note(Stepped(dim.size, count))
+    if end.size.has(Kind.FREE) or (count and is_known and (is_untraced or count < dim.traced)):
         op.at_least(dim.size, end.size)
-    elif not op.repairing and is_untraced and end.size.number and not dim.size.has(Kind.DATA):
-        op.at_least(dim.size, end.size)
-        op.note(Stepped(dim.size, end.size.number))
-    elif not dim.static and not end.size.has(Kind.DATA):
+    else:
         op.note(Unenforced())
         op.equal(dim, end)
 

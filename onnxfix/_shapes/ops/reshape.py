@@ -55,20 +55,31 @@ def reshape(op: Site) -> None:
 
 
 def _around_data(op: Site, shape: Shape, stored: list[Size], resolved: list[Size]) -> list[Dim]:
-    """Follow the strides on either side of a kept axis whose size the data decides."""
+    """Follow the strides on either side of an axis whose size the data decides.
+
+    A -1 may take neighbours of that axis along, as in `[2, boxes, 4] -> [2, -1]`.
+    """
     both = [dim.size for dim in shape], resolved
     found = [[a for a, size in enumerate(sizes) if size.has(Kind.DATA)] for sizes in both]
     if [len(axes) for axes in found] != [1, 1]:
         return []
     (old,), (new,) = found
-    sides = [(shape[:old], slice(new)), (shape[old + 1 :], slice(new + 1, None))]
-    if any(merged(dims).traced != product(resolved[part]).traced for dims, part in sides):
+    head, tail, is_inferred = slice(new), slice(new + 1, None), stored[new] == -1
+    starts = range(old, -1, -1) if is_inferred else [old]
+    ends = range(old + 1, len(shape) + 1) if is_inferred else [old + 1]
+    start = next(
+        (a for a in starts if merged(shape[:a]).traced == product(resolved[head]).traced), None
+    )
+    end = next(
+        (a for a in ends if merged(shape[a:]).traced == product(resolved[tail]).traced), None
+    )
+    if start is None or end is None:
         return []
     before, after = (
         _follow_strides(op, dims, stored[part], [size.traced for size in resolved[part]])
-        for dims, part in sides
+        for dims, part in ((shape[:start], head), (shape[end:], tail))
     )
-    return [*before, shape[old] if stored[new] == -1 else Dim(resolved[new]), *after]
+    return [*before, merged(shape[start:end]) if is_inferred else Dim(resolved[new]), *after]
 
 
 def _read_guard(op: Site) -> bool:

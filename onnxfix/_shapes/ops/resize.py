@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from fractions import Fraction
 
 from onnxfix._shapes import from_exports
@@ -36,9 +37,10 @@ def resize(op: Site) -> None:
 def _by_scales(op: Site, chosen: list[int], axes: list[Lane | Dim]) -> None:
     shape, scales = op.shape(0), op.attr("scales")
     if scales is None:
-        tensor = op.tensor(2 if op.opset >= 11 else 1)
+        tensor = op.tensor(index := 2 if op.opset >= 11 else 1)
         if tensor.value is None:
-            raise UnderivableError
+            scaled = chosen[_leading_ones(op, index) :]
+            raise UnderivableError(index, set(range(len(shape))).difference(scaled))
         scales = tensor.value.tolist()
         if tensor.origin is not Origin.CONSTANT and tensor.sizes is not None:
             for axis, scale, size in zip(chosen, scales, tensor.sizes, strict=True):
@@ -55,9 +57,19 @@ def _by_scales(op: Site, chosen: list[int], axes: list[Lane | Dim]) -> None:
         axes[axis] = op.lane((0, axis)) if scale == 1 else length
 
 
+def _leading_ones(op: Site, index: int) -> int:
+    """Return 2 for the scales `Concat([1, 1], ratio, ratio)`."""
+    source = value.producer() if (value := op.node.inputs[index]) is not None else None
+    if source is None or source.op_type != "Concat":
+        return 0
+    pieces = (op.analysis.operand(source, k).value for k in range(len(source.inputs)))
+    known = itertools.chain.from_iterable([0] if piece is None else piece.flat for piece in pieces)
+    return len(list(itertools.takewhile(lambda scale: scale == 1, known)))
+
+
 def _by_sizes(op: Site, chosen: list[int], axes: list[Lane | Dim]) -> None:
     if op.attr("keep_aspect_ratio_policy", "stretch") != "stretch":
-        raise UnderivableError
+        raise UnderivableError(3)
     shape, stored = op.shape(0), op.entries(3)
     required = list(stored)
     batch = op.analysis.reading.batch

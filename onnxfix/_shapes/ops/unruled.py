@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from onnxfix._shapes.analysis import How, Lane, Origin, Shape
 from onnxfix._shapes.site import Site
 from onnxfix._sizes.algebra import Kind
@@ -10,18 +12,20 @@ from onnxfix._sizes.dims import Dim
 Seen = list[tuple[int, ...] | None]  # the shape of each output in one run
 
 
-def observed(op: Site) -> None:
+def observed(op: Site, setting: int | None) -> None:
     """Guess that rows run along axis 0, and that an axis which kept its size is the same axis.
 
     Nothing rests on the guess alone: the final check compares these shapes, and the values, with
-    real runs at new sizes.
+    real runs at new sizes. The operand `setting` has no rows, whatever its length.
     """
     for result in op.results:
         result.origin = Origin.DATA
     shapes = {
         index: op.shape(index)
         for index in op.present()
-        if op.tensor(index).shape and op.tensor(index).origin is not Origin.CONSTANT
+        if op.tensor(index).shape
+        and op.tensor(index).origin is not Origin.CONSTANT
+        and index != setting
     }
     seen = [op.analysis.reading.observed.get(value.name or "") for value in op.node.outputs]
     if all(shape is None for shape in seen):
@@ -32,6 +36,19 @@ def observed(op: Site) -> None:
         _follow_data(op, ragged[0], seen)
     else:
         _follow_rows(op, shapes, seen)
+
+
+def forget_observed_sizes(op: Site, but: Collection[int]) -> None:
+    """Keep only the rows and these axes, for a node that an input sets up, as by its scales.
+
+    The runs do not vary such an input, so they would not show that a size follows it.
+    """
+    for index, result in enumerate(op.results):
+        kept = {*but, *(lane.outputs.get(index) for lane in op.lanes)}
+        result.shape = result.shape and tuple(
+            dim if axis in kept or dim.size.has(Kind.DATA) else op.unknown(dim.traced)
+            for axis, dim in enumerate(result.shape)
+        )
 
 
 def _keep_as_seen(op: Site, seen: Seen) -> None:

@@ -374,6 +374,9 @@ class _Check:
         count = len(outcome.arrangement.order)
         group = [k * count // self.group for k in range(self.group)]
         feed = rows.pick(outcome.feed, count, group if count < self.group else range(self.group))
+        is_shown = any(run.sizes.get(self.batch) != self.group for run in self.validation.confirmed)
+        if not (self.mixing or is_shown) and rows.output_axes(feed) is not None:
+            return False  # its samples stay apart, but not as the candidate has them
         together = rows.runner.run(rows.staged, feed)
         backward = list(range(self.group))[::-1]
         arrangement = Arrangement(

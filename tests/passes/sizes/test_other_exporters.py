@@ -27,7 +27,8 @@ def loop_after_a_first_step(batch=1, seq=12, *, short=0):
         <body = step (int64 i, bool c, int64 t, float[?,?] h)
             => (bool more, int64 next, float[?,?] state, float[?,?] kept) {
                 next = Add(t, one)  row = Gather(steps, t)  p = MatMul(h, w)  s = Add(p, row)
-                state = Tanh(s)  kept = Identity(state)  more = Less(next, n) }>"""
+                state = Tanh(s)  kept = Identity(state)
+                end = Identity(n)  more = Less(next, end) }>"""
     outputs = f"float[{batch},4] y, float[{seq - short - 1},{batch},4] all"
     return graph([batch, seq, 4], body, outputs, n=seq - short, zero=0, one=1, w=weights(4, 4))
 
@@ -36,9 +37,18 @@ def test_a_while_loop_that_counts_from_one():
     assert_repaired(loop_after_a_first_step)
 
 
-def test_a_while_loop_from_one_that_stops_early_is_not_run_to_the_end():
-    model = loop_after_a_first_step(short=1)
-    assert refusal(model, shapes={"x": {1: "seq"}}, batch="none")[0].code == "fixed-size"
+def test_a_while_loop_that_stops_early_is_read_like_a_slice():
+    def build(seq=12, *, short=1):
+        return loop_after_a_first_step(seq=seq, short=short)
+
+    assert codes(assert_repaired(build)[1], "assumed") == {"ambiguous-cut"}
+    options = {"shapes": {"x": {1: "seq"}}, "batch": "none"}
+    assert refusal(build(short=7), **options)[0].choices[:2] == ("start", "end")
+    fixed, report = onnxfix.repair_with_report(
+        build(short=7), assume={"ambiguous-cut": "start"}, **options
+    )
+    assert report.axes[0].limits.min == 5
+    assert_answers(fixed, feed(longer := build(20, short=15)), run(longer, feed(longer)))
 
 
 def test_a_fixed_count_along_a_declared_axis_is_a_guess():
