@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import bisect
 import functools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -96,7 +97,7 @@ def _guards(condition: Any, meanings: Meanings) -> Iterator[Guard]:
     if not condition.is_Relational or not condition.free_symbols <= meanings.keys():
         return
     try:
-        left, right = (_size(side, meanings) for side in condition.args)
+        left, right = (_size(side, meanings) for side in _in_whole_numbers(condition))
     except NotImplementedError:
         yield from _bounds_by_search(condition, meanings)
         return
@@ -110,15 +111,40 @@ def _guards(condition: Any, meanings: Meanings) -> Iterator[Guard]:
     yield Guard(larger, smaller, condition.rel_op == "==", rule)
 
 
+def _conversions(expr: Any) -> list[Any]:
+    return [part for part in sympy.preorder_traversal(expr) if type(part).__name__ == "ToFloat"]
+
+
+def _in_whole_numbers(condition: Any) -> Sequence[Any]:
+    """Return the two sides, with `height < 1.5*width` as `2*height` and `3*width`."""
+    conversions = {part: part.args[0] for part in _conversions(condition)}
+    if len(conversions) < 2:
+        return condition.args
+    ratios = {x: sympy.Rational(repr(float(x))) for x in condition.atoms(sympy.Float)}
+    scale = math.lcm(*(ratio.q for ratio in ratios.values()))
+    if scale > LARGEST:
+        raise NotImplementedError
+    return [sympy.expand(side.xreplace(conversions | ratios) * scale) for side in condition.args]
+
+
 def _bounds_by_search(condition: Any, meanings: Meanings) -> Iterator[Guard]:
     """Yield the ends of the range in which a condition on floats holds, as `sqrt(seq) <= 70`."""
-    if len(condition.free_symbols) != 1:
+    counts = condition.free_symbols
+    if len(counts) > 1:  # it may be a function of one count, such as `height*width`
+        counts = {part.args[0] for part in _conversions(condition)}
+    if len(counts) != 1:
         return
-    (variable,) = condition.free_symbols
-    size = meanings[variable]
+    (count,), variable = counts, sympy.Dummy(integer=True, positive=True)
+    general = condition.xreplace({count: variable})
+    try:
+        size = _size(count, meanings)
+    except NotImplementedError:
+        return
+    if general.free_symbols != {variable}:
+        return
 
     def fails(number: int) -> bool:
-        return not condition.subs(variable, number)
+        return not general.subs(variable, number)
 
     above, below = range(size.traced, LARGEST), range(size.traced, SPECIAL - 1, -1)
     for numbers, guard in ((above, Guard.at_most), (below, Guard.at_least)):

@@ -49,14 +49,22 @@ def test_a_bound_on_a_size_is_enforced(module_of, export, path, function, spec, 
     assert stops(path, (1, last + 1, 6))
 
 
-def test_a_bound_on_two_sizes_is_enforced(module_of, export, path):
+@pytest.mark.parametrize(
+    ("test", "within", "beyond"),
+    [
+        (lambda rows, seq: rows * seq <= 100_000, (100, 1000), (101, 1000)),
+        (lambda rows, seq: (rows * seq) ** 0.5 <= 300, (100, 900), (101, 900)),
+        (lambda rows, seq: seq < 1500.5 * rows, (2, 3000), (2, 3001)),
+    ],
+)
+def test_a_bound_on_two_sizes_is_enforced(module_of, export, path, test, within, beyond):
     def function(x):
-        return x + 1 if x.size(0) * x.size(1) <= 100_000 else x
+        return x + 1 if test(*x.shape) else x
 
     spec = {"x": {0: "batch", 1: "seq"}}
     export(module_of(function), (torch.randn(3, 12),), dynamic_shapes=spec)
-    assert_agrees(path, function, (100, 1000))
-    assert stops(path, (101, 1000))
+    assert_agrees(path, function, within)
+    assert stops(path, beyond)
 
 
 @pytest.mark.parametrize(("test", "beyond"), [(lambda k: k <= 3, 4), (lambda k: k != 6, 6)])
