@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxfix
-from tests.exports.test_several import learn
+from tests.exports.learning import learn
 from tests.helpers import (
     assert_answers,
     assert_repaired,

@@ -3,7 +3,7 @@
 import numpy as np
 
 import onnxfix
-from tests.exports.test_several import learn
+from tests.exports.learning import learn
 from tests.helpers import assert_answers, assert_repaired, codes, evidence, graph, weights
 
 
