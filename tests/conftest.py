@@ -1,5 +1,6 @@
 """Most tests fork the runtime's process. Those marked `launches` start it as a user's call does."""
 
+import atexit
 import gc
 
 import pytest
@@ -20,4 +21,5 @@ def launcher(request):
 def pytest_collection_finish():
     """Keep the collector from scanning torch and the collected tests again and again."""
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or onnxsim reports its frozen objects as leaks
     gc.set_threshold(50_000, 10, 10)

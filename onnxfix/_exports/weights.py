@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
-from onnx.reference import ReferenceEvaluator
 
 from onnxfix._errors import InputError
 from onnxfix._exports.matching import Matching, Side, attributes
@@ -65,6 +64,8 @@ def _differ_as_read(matching: Matching, layer: ir.Node, operand: int) -> bool:
 
 def _computed(side: Side, value: ir.Value | None) -> np.ndarray | None:
     """Return a value that is computed from constants alone, or None for any other."""
+    from onnx.reference import ReferenceEvaluator  # it takes 60 ms, and few calls need it
+
     tensor = None if value is None else side.analysis.tensors.get(value)
     if value is None or tensor is None or tensor.origin is not Origin.CONSTANT:
         return None
