@@ -50,10 +50,7 @@ def _stays_fixed(node: str | None, why: str, advice: str | None = None) -> Findi
 
 def _candidates(start: Start) -> Iterator[Request]:
     """Axis 0, or axis 1 where rows along axis 0 mix and those along axis 1 do not."""
-    sampler = start.loop.job.sampler
-    settings = {name for name, role in sampler.roles.items() if role.entries} if sampler else set()
-    tensors = (v for v in real_inputs(start.loop.model) if isinstance(v.type, ir.TensorType))
-    values = [value for value in tensors if value.shape and value.name not in settings]
+    values = _may_have_a_batch(start)
     if not values or any(map(is_lone_image, values)):
         return
     states = {}
@@ -76,6 +73,14 @@ def _candidates(start: Start) -> Iterator[Request]:
         vectors = [value for value in values if value is not lead and len(value.shape or ()) == 1]
         if any(value.name in first.batch_axes for value in vectors):  # they may be settings
             yield batched([value for value in values if value not in vectors], 0)
+
+
+def _may_have_a_batch(start: Start) -> list[ir.Value]:
+    """Return the inputs that have an axis, and do not set an operator up as its scales do."""
+    sampler = start.loop.job.sampler
+    settings = {name for name, role in sampler.roles.items() if role.entries} if sampler else set()
+    tensors = (v for v in real_inputs(start.loop.model) if isinstance(v.type, ir.TensorType))
+    return [value for value in tensors if value.shape and value.name not in settings]
 
 
 def _with_batch(
