@@ -40,7 +40,7 @@ class Sampler:
         )
 
     def is_setting(self, name: str, array: Any) -> bool:
-        """Return whether an input is one number and no index, or sets an operator up."""
+        """Return whether an input is a setting, such as a sample rate or a Resize's scales."""
         role = self.roles.get(name)
         return getattr(array, "size", 0) == 1 if role is None else bool(role.entries)
 
@@ -58,7 +58,8 @@ class Sampler:
             shape = shapes.get(name)
             sample = self.samples.get(name)
             if isinstance(sample, np.ndarray) and sample.size:
-                feed[name] = self._within_role(name, _resized(sample, shape, seed), sizes)
+                turns = 0 if self.is_setting(name, sample) else seed  # its entries have an order
+                feed[name] = self._within_role(name, _resized(sample, shape, turns), sizes)
             else:
                 feed[name] = self._typed(value, value.type, shape, sizes, random)
         return feed
@@ -68,7 +69,8 @@ class Sampler:
         role = self.roles.get(name)
         if role is None or role.entries or array.dtype.kind not in "iu":
             return array
-        top = _largest(role, sizes)
+        if array.max() <= (top := _largest(role, sizes)):  # `top` may not even fit its type
+            return array
         return (
             np.minimum(array, top)
             if role.up_to

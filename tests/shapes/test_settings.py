@@ -62,3 +62,16 @@ def test_a_target_that_later_nodes_decide_still_needs_an_example():
     assert "--inputs" in refusal(model)[0].advice
     example = {"x": weights(4, 6), "s": np.array([3, 8])}
     assert onnxfix.diagnose(model, inputs=example).outcome == "unchanged"
+
+
+def test_the_scales_of_an_example_reach_every_run_in_their_order():
+    model = graph("float[1,3,5,7] x, float[4] s", 'y = Resize(x, "", s)', "float[1,3,?,?] y")
+    scales, seen = np.float32([1, 1, 3, 2]), []
+
+    def reference(arrays):
+        seen.append(np.argsort(np.abs(arrays["s"]), kind="stable").tolist())
+        rows = [run(model, arrays | {"x": x[None]})[0] for x in arrays["x"]]
+        return np.concatenate(rows)
+
+    onnxfix.repair(model, inputs={"x": weights(1, 3, 5, 7), "s": scales}, reference=reference)
+    assert len(seen) > 2 and all(order == [0, 1, 3, 2] for order in seen)

@@ -197,3 +197,10 @@ def test_any_of_many_tied_classes_may_be_the_label(is_tied):
         assert evidence(report) == {"seq": "verified"}
     else:
         assert refusal(model, reference=last_best)[0].code == "check-failed"
+
+
+def test_bytes_that_index_a_table_of_256_are_taken_as_they_are():
+    body = "i = Cast<to=7>(x)  y = Gather(table, i)"
+    model = graph("uint8[1,6] x", body, "float[1,6,4] y", table=weights(256, 4))
+    example = {"x": np.array([[0, 7, 255, 3, 128, 9]], np.uint8)}
+    assert onnxfix.repair_with_report(model, inputs=example)[1].axes[0].evidence == "verified"
