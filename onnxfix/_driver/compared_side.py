@@ -35,7 +35,7 @@ FEW = 8  # a shorter list of integers may hold sizes, which must stay small
 
 
 @dataclass
-class ComparedModel:
+class ComparedSide:
     """A model as it came. The survey has worked on a copy, to find the sizes at which it runs."""
 
     name: str
@@ -133,7 +133,7 @@ class ComparedModel:
 @contextlib.contextmanager
 def side_of(
     document: Document, other: ir.Model, name: str, options: Options, progress: Progress
-) -> Iterator[ComparedModel]:
+) -> Iterator[ComparedSide]:
     """Yield the side of a document, with the axes that the `other` model fixes at its sizes."""
     request = read_request(document.model, replace(options, ranges={}))
     numbers = {value.name: dims_of(value) or () for value in real_inputs(other)}
@@ -157,4 +157,4 @@ def side_of(
         except RefusalError as refusal:
             found = survey.with_size_hints(request, survey.SIZE_HINTS[0])
             obstacles = [replace(f, message=f"in {name}, {f.message}") for f in refusal.findings]
-        yield ComparedModel(name, document.model, loop, found, obstacles)
+        yield ComparedSide(name, document.model, loop, found, obstacles)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix._driver.compared_side import ComparedModel, side_of
+from onnxfix._driver.compared_side import ComparedSide, side_of
 from onnxfix._driver.interfaces import aligned
 from onnxfix._driver.run import Progress
 from onnxfix._files import Document
@@ -61,8 +61,8 @@ def _shapes(feed: Feed) -> str:
 
 @dataclass
 class _Comparison:
-    first: ComparedModel
-    second: ComparedModel
+    first: ComparedSide
+    second: ComparedSide
     progress: Progress
     agreed: list[tuple[Feed, Outputs]] = field(default_factory=list)
     error: float = 0.0  # the largest so far
@@ -170,7 +170,7 @@ class _Comparison:
         return Finding(NOT_COMPARED, _name(node), "found", why, advice=advice)
 
 
-def _failure(side: ComparedModel, feed: Feed, error: RunError, is_fault: bool) -> Finding:
+def _failure(side: ComparedSide, feed: Feed, error: RunError, is_fault: bool) -> Finding:
     node, message = blamed(side.model, error), f"{side.name} fails at {_shapes(feed)}: {error}"
     return Finding("one-fails", _name(node), "found" if is_fault else "note", message)
 

@@ -57,7 +57,7 @@ def _obstacle(path: str) -> str | None:
     return None if os.access(target, os.W_OK) else "it is read-only"
 
 
-class PendingFile:
+class DraftFile:
     """A file under a temporary name, in the folder of the one that it is to become."""
 
     def __init__(self, target: Path, audience: Audience) -> None:
@@ -82,9 +82,9 @@ class PendingFile:
 
 
 @contextlib.contextmanager
-def drafting(target: Path, audience: Audience) -> Iterator[PendingFile]:
+def drafting(target: Path, audience: Audience) -> Iterator[DraftFile]:
     """Yield a draft, which is removed unless the block commits it."""
-    draft = PendingFile(target, audience)
+    draft = DraftFile(target, audience)
     try:
         yield draft
     except OSError as error:

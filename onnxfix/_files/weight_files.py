@@ -18,7 +18,7 @@ from pathlib import Path
 
 from onnxfix._errors import InputError
 from onnxfix._files import spans, walk
-from onnxfix._files.atomic import DRAFT_PREFIX, TEXT_MODEL, PendingFile, drafting
+from onnxfix._files.atomic import DRAFT_PREFIX, TEXT_MODEL, DraftFile, drafting
 from onnxfix._files.audience import Audience
 from onnxfix._files.reading import read_model
 
@@ -52,7 +52,7 @@ class Destination:
         return self.path.name.encode(errors="replace").decode().replace("?", "_")
 
 
-def replace_model(destination: Destination, model: PendingFile) -> None:
+def replace_model(destination: Destination, model: DraftFile) -> None:
     """Commit a model that needs no new weight file."""
     with _locked(destination.path.parent):
         old = _weights_of(destination.path)
@@ -62,7 +62,7 @@ def replace_model(destination: Destination, model: PendingFile) -> None:
 
 
 def replace_pair(
-    destination: Destination, weights: Mapping[str, PendingFile], encode: Callable[[str], bytes]
+    destination: Destination, weights: Mapping[str, DraftFile], encode: Callable[[str], bytes]
 ) -> None:
     """Commit the weights and their model. `encode` gives the model, for a weight file's name.
 
@@ -94,7 +94,7 @@ def _parts(name: Path, endings: Collection[str]) -> list[Path]:
 
 def _switch(
     destination: Destination,
-    weights: Mapping[str, PendingFile],
+    weights: Mapping[str, DraftFile],
     name: Path,
     encode: Callable[[str], bytes],
 ) -> None:

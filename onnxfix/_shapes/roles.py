@@ -215,9 +215,9 @@ def first_merging_reshape(analysis: ShapeAnalysis, symbol: Symbol) -> ir.Node | 
     """
     size, own = analysis.solver.size, Size.of(symbol)
     crossing = {across.node for across in mixing(analysis, symbol) if size(across.dim.size) != own}
-    read = {value for node in crossing for value in node.inputs}
     if not crossing:
         return None
+    read = {value for node in crossing for value in node.inputs}
     for (node, _), operand in analysis.operands.items():
         if node.op_type != "Reshape" or -1 not in operand.stored:
             continue

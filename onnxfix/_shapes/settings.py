@@ -15,7 +15,7 @@ from onnxfix._shapes.site import MAX_ENTRIES
 from onnxfix._sizes.algebra import Size, product
 
 # Gets the node, the shape of its first operand, and the number of entries to give.
-Setting = Callable[[ir.Node, Sequence[Size], int], Sequence[Size | int]]
+Entries = Callable[[ir.Node, Sequence[Size], int], Sequence[Size | int]]
 CLASSES = 4  # of a OneHot
 
 
@@ -36,7 +36,7 @@ def _pieces(node: ir.Node, shape: Sequence[Size], count: int) -> Sequence[Size |
     return [*[length // count] * (count - 1), length - length // count * (count - 1)]
 
 
-SETTINGS: dict[tuple[str, int], Setting] = {  # by operator and operand
+SETTINGS: dict[tuple[str, int], Entries] = {  # by operator and operand
     ("Reshape", 1): _target,
     ("Resize", 2): _scales,
     ("Upsample", 1): _scales,

@@ -30,12 +30,19 @@ from onnxfix._sizes.fitting import Series
 MAX_ENTRIES = 64  # a longer tensor is not a list of sizes
 
 
+@dataclass(frozen=True)
+class Setting:
+    """An operand whose values decide the result's shape, as the scales of a Resize do."""
+
+    operand: int
+    untouched: Collection[int] = ()  # the axes of the result that no such values change
+
+
 class UnderivableError(Exception):
     """The rule lacks something that it needs, so the outputs' shapes stay unknown."""
 
-    def __init__(self, setting: int | None = None, untouched: Collection[int] = ()) -> None:
-        self.setting = setting  # the operand whose values it lacks, such as a Resize's scales
-        self.untouched = untouched  # the axes of the result that no such values change
+    def __init__(self, setting: Setting | None = None) -> None:
+        self.setting = setting  # if it is the values of that operand that it lacks
 
 
 class Turn(enum.IntEnum):
@@ -145,7 +152,7 @@ class Site:
             return None if found is None else np.ravel(found).tolist()
         numbers = [size.number for size in self.entries(index)]
         if None in numbers:
-            raise UnderivableError(index)
+            raise UnderivableError(Setting(index))
         return [n for n in numbers if n is not None]
 
     def entries(self, index: int, attribute: str = "") -> list[Size]:

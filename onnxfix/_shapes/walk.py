@@ -16,7 +16,7 @@ from onnxfix._shapes.facts import Unruled
 from onnxfix._shapes.ops.creation import keep_as_number
 from onnxfix._shapes.registry import operator_of
 from onnxfix._shapes.roles import is_from_an_input
-from onnxfix._shapes.site import Place, Site, UnderivableError, Unknowns
+from onnxfix._shapes.site import Place, Setting, Site, UnderivableError, Unknowns
 from onnxfix._sizes.algebra import Kind, SizeSource
 from onnxfix._sizes.dims import Dim
 from onnxfix._sizes.solver import Condition
@@ -134,7 +134,7 @@ class _Walk:
 
     def _node(self, node: ir.Node) -> Site:
         site, rule = self._site(node), operator_of(node).shape
-        setting: int | None = None  # the operand that an input sets the node up by
+        unknown: Setting | None = None
         try:
             if rule is None or key(node) in self.analysis.reading.overruled:
                 raise UnderivableError
@@ -145,8 +145,8 @@ class _Walk:
                 raise ValueError("its bodies give another number of outputs")
         except UnderivableError as error:
             site.note(Unruled())
-            if error.setting is not None and is_from_an_input(node, error.setting):
-                setting, untouched = error.setting, error.untouched
+            if error.setting and is_from_an_input(node, error.setting.operand):
+                unknown = error.setting
         except (IndexError, ValueError) as error:
             # Either the node contradicts its operands, and the runtime will say so, or the rule
             # has a bug. The fact then ends in the finding `rule-failed`.
@@ -155,9 +155,7 @@ class _Walk:
         else:
             return site
         site = self._site(node)
-        ops.observed(site, setting)
-        if setting is not None:
-            ops.forget_observed_sizes(site, but=untouched)
+        ops.observed(site, unknown)
         return site
 
     def _site(self, node: ir.Node) -> Site:

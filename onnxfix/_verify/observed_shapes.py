@@ -25,13 +25,13 @@ def overrule_rules(job: Job, model: ir.Model, request: Request) -> None:
     """Run `model` at sizes that it is said not to take, and overrule each rule that said so."""
     overruled: set[str] = set()
     while job.options.verify and (
-        ruled_out := _ruling_sizes_out(analysis := job.analyse(model, request))
+        restrictions := _restrictions(analysis := job.analyse(model, request))
     ):
         binding = analysis.reading.binding
-        others = [c for c in analysis.solver.conditions() if c not in ruled_out]
+        others = [c for c in analysis.solver.conditions() if c not in restrictions]
         known = {symbol: symbol.traced for symbol in binding.symbols.values() if symbol.recorded}
         sizes = traced.size_hints(list(binding.symbols.values()), others, known, {})
-        if not (broken := [c for c in ruled_out if not holds([c], sizes)]):
+        if not (broken := [c for c in restrictions if not holds([c], sizes)]):
             return
         working = request.with_axes(size_hint={symbol.name: n for symbol, n in sizes.items()})
         bare = stripped(model)
@@ -49,7 +49,7 @@ def overrule_rules(job: Job, model: ir.Model, request: Request) -> None:
         job.overrule(node)
 
 
-def _ruling_sizes_out(analysis: ShapeAnalysis) -> list[Condition]:
+def _restrictions(analysis: ShapeAnalysis) -> list[Condition]:
     """The conditions that hold at no size, or at one, and that the runtime would stop at."""
     graph, unenforced = analysis.model.graph, analysis.facts(Unenforced)
     conditions = [c for c in analysis.solver.conditions() if c.node not in unenforced]

@@ -65,12 +65,11 @@ def _guess(
 
 def _scalars(analysis: ShapeAnalysis, symbol: Symbol) -> Iterator[Guess]:
     """`Mul(x, 0.25)` at seq=16 may be a division by `sqrt(seq)`."""
-    formulas = _formulas(analysis, symbol)
+    if not (formulas := _formulas(analysis, symbol)):
+        return
     values = np.array([formula.function(formula.size.traced) for formula in formulas.values()])
     # A division by a length that was 1 is a division by 1.
     plain = (0.0,) if symbol.traced == 1 else (0.0, 1.0)
-    if not formulas:
-        return
     for node in analysis.nodes:
         for number, slack in _numbers(analysis, node):
             fitting = np.abs(values - number) <= slack * number
@@ -167,8 +166,8 @@ def _lengths(analysis: ShapeAnalysis, symbol: Symbol) -> Iterator[Guess]:
         source = _resized_operand(analysis, node)
         before = analysis.sizes(source) or ()
         for after in (analysis.sizes(value) or () for value in node.outputs if before):
+            is_idle = node.op_type == "Pad" and after == before
             for axis, (old, new) in enumerate(zip(before, after, strict=False)):
-                is_idle = node.op_type == "Pad" and after == before
                 is_concerned = old.symbols == (symbol,) and set(new.symbols) <= {symbol}
                 if not is_concerned or (new == old and not is_idle):
                     continue
@@ -176,7 +175,8 @@ def _lengths(analysis: ShapeAnalysis, symbol: Symbol) -> Iterator[Guess]:
                     yield from _guess(node, new, _halves(old, new))
                 else:
                     write = _padding_writer(analysis, node, axis)
-                    yield from _guess(node, new - old, _paddings(old, new - old), write)
+                    others = _idle_paddings(old) if is_idle else _paddings(old, new - old)
+                    yield from _guess(node, new - old, others, write)
                     yield from _guess(node, new - old, _to_powers_of_two(old, new), write)
 
 
@@ -230,12 +230,15 @@ def _paddings(length: Size, added: Size) -> dict[str, Size]:
         multiples = (ceil_div(length, block) * block for block in larger)
         padded = (*other_roundings(whole, but=length.atoms), *multiples)
         return {f"padding to {size}": size - length for size in padded}
-    if added == 0:  # the Pad is still there, so it does something at other sizes
-        blocks = [k for k in USUAL_DIVISORS if length.traced % k == 0]
-        return {f"padding to a multiple of {block}": -length % block for block in blocks}
     blocks = priors.blocks(length.traced, length.traced + added.number) if added.number > 0 else []
     amounts = {b: b - length % b if b == added else -length % b for b in blocks}
     return {f"padding to a multiple of {block}": amount for block, amount in amounts.items()}
+
+
+def _idle_paddings(length: Size) -> dict[str, Size]:
+    """Return what a Pad that adds nothing at seq=16 may add at other lengths."""
+    blocks = [k for k in USUAL_DIVISORS if length.traced % k == 0]
+    return {f"padding to a multiple of {block}": -length % block for block in blocks}
 
 
 def _to_powers_of_two(length: Size, padded: Size) -> dict[str, Formula]:
@@ -282,7 +285,7 @@ def _strided_windows(analysis: ShapeAnalysis, symbol: Symbol) -> Iterator[Guess]
                 filled = total + (size.traced - size) % window.stride
                 yield from _guess(node, total, {"padding that fills the last window": filled})
             if symbol.recorded:
-                for own in (own for own in _own_paddings(window) if total != own):
+                for own in _own_paddings(window):
                     yield from _guess(node, total - own, _paddings(size, total - own))
 
 

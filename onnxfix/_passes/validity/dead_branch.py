@@ -21,17 +21,17 @@ def plan(context: Context) -> Rewrite:
     taken = context.analysis.facts(TakenBranch) if context.nodes("If") else {}
     # A size that was only traced as 1 may be another when the model is used.
     fixed = [node for node in taken if context.analysis.operand(node, 0).sizes is None]
-    error = support.load_error(model) if fixed else None
-    if error:
-        for node in fixed:
-            name = next(name for name, body in bodies(node).items() if body is taken[node].graph)
-            transform = functools.partial(inline, {key(node): name})
-            is_switch = node.inputs[0] in overridable(model)
-            if not is_switch and str(support.load_error(transform(model.clone()))) != str(error):
-                rewrite = Rewrite(transform=transform)
-                message = f"If always takes its {name}, and the other one does not load: {error}"
-                rewrite.found(CODE, node, message)
-                return rewrite
+    if not fixed or not (error := support.load_error(model)):
+        return Rewrite()
+    for node in fixed:
+        name = next(name for name, body in bodies(node).items() if body is taken[node].graph)
+        transform = functools.partial(inline, {key(node): name})
+        is_switch = node.inputs[0] in overridable(model)
+        if not is_switch and str(support.load_error(transform(model.clone()))) != str(error):
+            rewrite = Rewrite(transform=transform)
+            message = f"If always takes its {name}, and the other one does not load: {error}"
+            rewrite.found(CODE, node, message)
+            return rewrite
     return Rewrite()
 
 

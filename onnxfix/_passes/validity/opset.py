@@ -104,23 +104,23 @@ def _is_kept_as_it_is(node: ir.Node, opset: int) -> bool:
     return not signature or not signature.fits(len(node.inputs), len(node.outputs), node.attributes)
 
 
+def _is_withdrawn(node: ir.Node, old: int, new: int) -> bool:
+    """Return whether the node's form in opset `old` is deprecated, and `new` has another."""
+    before = None if node.domain else standard("", node.op_type, old)
+    if before is None or not before.is_deprecated:
+        return False
+    after = standard("", node.op_type, new)
+    return after is not None and after.since > old
+
+
 def _without_withdrawn_forms(model: ir.Model, opset: int) -> ir.Model:
-    """Return the model with the nodes written out whose form `opset` has replaced as a mistake.
+    """Return the model with each withdrawn node written out by its function body.
 
     GroupNormalization has a scale for each group in opset 18, and for each channel from 21 on.
     The converter only changes its version.
     """
-    old, nodes = model.opset_imports[""], []
-    for node in model.graph.all_nodes():
-        before, after = (standard(node.domain, node.op_type, n) for n in (old, opset))
-        if (
-            not node.domain
-            and before
-            and before.is_deprecated
-            and after is not None
-            and after.since > old
-        ):
-            nodes.append(node)
+    old = model.opset_imports[""]
+    nodes = [node for node in model.graph.all_nodes() if _is_withdrawn(node, old, opset)]
     types = element_types(model) if nodes else {}
     bodies = {key(node): body for node in nodes if (body := body_of(node, old, types))}
     return inlined(bodies, model.clone()) if bodies else model

@@ -18,14 +18,13 @@ from onnxfix._shapes.ops import (
     spreading,
     windows,
 )
-from onnxfix._shapes.ops.unruled import forget_observed_sizes, observed
+from onnxfix._shapes.ops.unruled import observed
 
 __all__ = [
     "attention",
     "control",
     "creation",
     "elementwise",
-    "forget_observed_sizes",
     "fused_attention",
     "indexing",
     "layout",

@@ -57,22 +57,22 @@ def _read_by_a_counter(op: Site, dim: Dim, end: Dim) -> None:
     """A loop that reads steps up to `end` of an axis is read like the slice `x[:end]`."""
     if end.size.has(Kind.DATA) or (dim.static and not end.size.has(Kind.FREE)):
         return
-    if op.repairing:
-        if end.traced == dim.traced and not dim.static:
-            op.note(Unenforced())
-            op.equal(dim, end)
-        elif (
-            0 < end.traced < dim.traced
-            and end.size.has(Kind.MAYBE_BAKED)
-            and dim.size.has(Kind.FREE)
-        ):
-            op.equal(end, cut_point(op, dim, end.traced, "end"))
-        return
-    count, is_known = end.size.number, not dim.size.has(Kind.DATA)
+    if not op.repairing:
+        _limit_by_loop_end(op, dim, end)
+    elif end.traced == dim.traced and not dim.static:
+        op.note(Unenforced())
+        op.equal(dim, end)
+    elif 0 < end.traced < dim.traced and end.size.has(Kind.MAYBE_BAKED) and dim.size.has(Kind.FREE):
+        op.equal(end, cut_point(op, dim, end.traced, "end"))
+
+
+def _limit_by_loop_end(op: Site, dim: Dim, end: Dim) -> None:
+    """Require an axis to reach the loop's end, or to equal it if that was its traced length."""
+    count = None if dim.size.has(Kind.DATA) else end.size.number
     is_untraced = any(s.kind is Kind.FREE and not s.recorded for s in dim.size.symbols)
-    if count and is_known and is_untraced:  # it may be the traced length, or be meant
+    if count and is_untraced:  # the count may be the traced length, or be meant
         op.note(Stepped(dim.size, count))
-    if end.size.has(Kind.FREE) or (count and is_known and (is_untraced or count < dim.traced)):
+    if end.size.has(Kind.FREE) or (count and (is_untraced or count < dim.traced)):
         op.at_least(dim.size, end.size)
     else:
         op.note(Unenforced())

@@ -67,12 +67,9 @@ def _around_data(op: Site, shape: Shape, stored: list[Size], resolved: list[Size
     head, tail, is_inferred = slice(new), slice(new + 1, None), stored[new] == -1
     starts = range(old, -1, -1) if is_inferred else [old]
     ends = range(old + 1, len(shape) + 1) if is_inferred else [old + 1]
-    start = next(
-        (a for a in starts if merged(shape[:a]).traced == product(resolved[head]).traced), None
-    )
-    end = next(
-        (a for a in ends if merged(shape[a:]).traced == product(resolved[tail]).traced), None
-    )
+    in_head, in_tail = product(resolved[head]).traced, product(resolved[tail]).traced
+    start = next((a for a in starts if merged(shape[:a]).traced == in_head), None)
+    end = next((a for a in ends if merged(shape[a:]).traced == in_tail), None)
     if start is None or end is None:
         return []
     before, after = (

@@ -13,7 +13,7 @@ from onnxfix._shapes.guesses import LIMIT, other_roundings
 from onnxfix._shapes.ops.creation import repeated
 from onnxfix._shapes.priors import SMALL
 from onnxfix._shapes.registry import rule
-from onnxfix._shapes.site import Site, Turn, UnderivableError
+from onnxfix._shapes.site import Setting, Site, Turn, UnderivableError
 from onnxfix._sizes.algebra import Kind, Pair, Size
 from onnxfix._sizes.dims import Dim
 from onnxfix._sizes.solver import Condition
@@ -40,7 +40,7 @@ def _by_scales(op: Site, chosen: list[int], axes: list[Lane | Dim]) -> None:
         tensor = op.tensor(index := 2 if op.opset >= 11 else 1)
         if tensor.value is None:
             scaled = chosen[_leading_ones(op, index) :]
-            raise UnderivableError(index, set(range(len(shape))).difference(scaled))
+            raise UnderivableError(Setting(index, set(range(len(shape))).difference(scaled)))
         scales = tensor.value.tolist()
         if tensor.origin is not Origin.CONSTANT and tensor.sizes is not None:
             for axis, scale, size in zip(chosen, scales, tensor.sizes, strict=True):
@@ -69,7 +69,7 @@ def _leading_ones(op: Site, index: int) -> int:
 
 def _by_sizes(op: Site, chosen: list[int], axes: list[Lane | Dim]) -> None:
     if op.attr("keep_aspect_ratio_policy", "stretch") != "stretch":
-        raise UnderivableError(3)
+        raise UnderivableError(Setting(3))
     shape, stored = op.shape(0), op.entries(3)
     required = list(stored)
     batch = op.analysis.reading.batch

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from onnxfix._shapes.analysis import How, Lane, Origin, Shape
-from onnxfix._shapes.site import Site
+from onnxfix._shapes.site import Setting, Site
 from onnxfix._sizes.algebra import Kind
 from onnxfix._sizes.dims import Dim
 
 Seen = list[tuple[int, ...] | None]  # the shape of each output in one run
 
 
-def observed(op: Site, setting: int | None) -> None:
+def observed(op: Site, setting: Setting | None) -> None:
     """Guess that rows run along axis 0, and that an axis which kept its size is the same axis.
 
     Nothing rests on the guess alone: the final check compares these shapes, and the values, with
-    real runs at new sizes. The operand `setting` has no rows, whatever its length.
+    real runs at new sizes. A `setting` that an input gives has no rows, whatever its length.
     """
     for result in op.results:
         result.origin = Origin.DATA
@@ -25,7 +25,7 @@ def observed(op: Site, setting: int | None) -> None:
         for index in op.present()
         if op.tensor(index).shape
         and op.tensor(index).origin is not Origin.CONSTANT
-        and index != setting
+        and (setting is None or index != setting.operand)
     }
     seen = [op.analysis.reading.observed.get(value.name or "") for value in op.node.outputs]
     if all(shape is None for shape in seen):
@@ -36,12 +36,14 @@ def observed(op: Site, setting: int | None) -> None:
         _follow_data(op, ragged[0], seen)
     else:
         _follow_rows(op, shapes, seen)
+    if setting is not None:
+        _forget_sizes(op, but=setting.untouched)
 
 
-def forget_observed_sizes(op: Site, but: Collection[int]) -> None:
-    """Keep only the rows and these axes, for a node that an input sets up, as by its scales.
+def _forget_sizes(op: Site, but: Collection[int]) -> None:
+    """Make each size of the results unknown, except for the rows and these axes.
 
-    The runs do not vary such an input, so they would not show that a size follows it.
+    The runs do not vary a setting, so they would not show that a size follows it.
     """
     for index, result in enumerate(op.results):
         kept = {*but, *(lane.outputs.get(index) for lane in op.lanes)}
